@@ -1,0 +1,1 @@
+//! Fenced claims between processes.
