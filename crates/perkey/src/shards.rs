@@ -1,0 +1,99 @@
+//! Spreads keys over many small mutexes, so that threads with different keys seldom meet.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+
+use hashbrown::HashTable;
+
+use crate::sync::{MODELLED, Mutex, MutexGuard};
+
+/// A model must take the same path on every run, so there the random hash may not pick a shard.
+const SHARDS: usize = if MODELLED { 1 } else { 64 };
+
+/// A table this small is kept when it empties, to spare the next few keys an allocation.
+const KEPT_TABLE_BYTES: usize = 384;
+
+/// Processors fetch 64-byte cache lines in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+pub(crate) struct Shards<T> {
+    shards: Box<[Padded<Mutex<T>>; SHARDS]>,
+    hasher: foldhash::fast::RandomState,
+}
+
+/// What hashing a key tells about it.
+#[derive(Clone, Copy)]
+pub(crate) struct Digest {
+    pub(crate) hash: u64,
+    /// How many bytes were hashed: the only measure of a key's size that every key type offers.
+    pub(crate) bytes: usize,
+}
+
+impl<T: Default> Shards<T> {
+    pub(crate) fn new() -> Self {
+        Self {
+            shards: Box::new(std::array::from_fn(|_| Padded::default())),
+            hasher: Default::default(),
+        }
+    }
+}
+
+impl<T> Shards<T> {
+    #[inline]
+    pub(crate) fn digest<Q: Hash + ?Sized>(&self, key: &Q) -> Digest {
+        let mut hasher = Measuring { inner: self.hasher.build_hasher(), bytes: 0 };
+        key.hash(&mut hasher);
+        Digest { hash: hasher.finish(), bytes: hasher.bytes }
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self, hash: u64) -> MutexGuard<'_, T> {
+        // hashbrown uses the lowest and the highest bits, so the shard comes from between them.
+        self.shards[(hash >> 40) as usize & (SHARDS - 1)].0.lock()
+    }
+
+    /// Locks each shard in turn.
+    pub(crate) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+        self.shards.iter().map(|shard| shard.0.lock())
+    }
+}
+
+/// Gives back the memory of a table that is mostly empty, in amortised constant time.
+#[inline]
+pub(crate) fn shrink<T>(table: &mut HashTable<T>, hash: impl Fn(&T) -> u64) {
+    if table.allocation_size() > KEPT_TABLE_BYTES.max(8 * table.len() * size_of::<T>()) {
+        table.shrink_to(2 * table.len(), hash);
+    }
+}
+
+struct Measuring<H> {
+    inner: H,
+    bytes: usize,
+}
+
+/// foldhash has a faster path for integers, which `Hasher`'s default methods would bypass.
+macro_rules! forward_integers {
+    ($($method:ident: $integer:ty),*) => {$(
+        #[inline]
+        fn $method(&mut self, value: $integer) {
+            self.bytes = self.bytes.saturating_add(size_of::<$integer>());
+            self.inner.$method(value);
+        }
+    )*};
+}
+
+impl<H: Hasher> Hasher for Measuring<H> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) {
+        self.bytes = self.bytes.saturating_add(bytes.len());
+        self.inner.write(bytes);
+    }
+
+    forward_integers!(write_u8: u8, write_u16: u16, write_u32: u32, write_u64: u64, write_u128: u128, write_usize: usize);
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.inner.finish()
+    }
+}
