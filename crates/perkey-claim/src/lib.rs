@@ -1,1 +1,73 @@
 //! Fenced claims between processes.
+//!
+//! A **claim** is the right to act for a **key**. It lives in a [`Store`], names its [`Holder`], and carries a
+//! [`Token`] greater than every earlier token of that key. The central call is *claim, re-check, act*: take the claim,
+//! ask whether the work is still needed, do it, stop it if the claim is lost, record success only while the claim
+//! still stands, and release.
+//!
+//! ```
+//! use perkey_claim::{Once, Outcome, Store};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! # let address = folder.path();
+//! # async fn migrate(_: perkey_claim::Token) -> std::io::Result<()> { Ok(()) }
+//! let store = Store::open(address).await?;
+//! let outcome = store
+//!     .claim("migrate")
+//!     .once(Once::for_value("v2"))
+//!     .run(async |claim| migrate(claim.token()).await)
+//!     .await?;
+//! assert!(matches!(outcome, Outcome::Ran(())));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! To hold a claim for as long as you like, as a leader does, use [`Request::acquire`].
+//!
+//! # What is promised
+//!
+//! Holders of one key do not overlap, provided that each has stopped acting when [`Claim::lost`] resolves. A process
+//! that is frozen cannot stop, so give the token to the protected resource and let it refuse a lower one than it has
+//! seen. A crash between acting and recording means a second run.
+//!
+//! Keys are UTF-8 text of 1 to 512 bytes without control characters, and no two keys interfere. The crate needs Linux
+//! and a tokio runtime with its drivers enabled.
+
+#![forbid(unsafe_code)]
+
+mod address;
+mod backend;
+mod claim;
+mod clock;
+mod error;
+mod folder;
+mod format;
+mod holder;
+mod key;
+#[cfg(feature = "test-util")]
+mod memory;
+mod once;
+mod period;
+mod request;
+mod run;
+mod status;
+mod store;
+mod tenure;
+mod timing;
+mod token;
+
+pub use claim::Claim;
+pub use error::Error;
+pub use holder::Holder;
+#[cfg(feature = "test-util")]
+pub use memory::MemoryStore;
+pub use once::{Once, Success};
+pub use period::Period;
+pub use request::{Request, Waiting};
+pub use run::{Outcome, RunError};
+pub use status::KeyStatus;
+pub use store::{Store, StoreBuilder};
+pub use tenure::StopReason;
+pub use token::Token;

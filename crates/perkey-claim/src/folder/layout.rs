@@ -1,0 +1,179 @@
+//! Where the store's files are, and how they are made so that all who share the folder can use them.
+
+use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use tempfile::NamedTempFile;
+
+use crate::Error;
+use crate::key::Key;
+
+const DRAFT_PREFIX: &str = ".perkey-draft-";
+
+/// Attaches the path to an I/O error.
+pub(super) trait At<T> {
+    fn at(self, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: std::fmt::Display> At<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::unusable(path.display(), cause))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Layout {
+    root: PathBuf,
+    /// Key files and drafts: only what is in use, so that a sweep is short however many records there are.
+    pub(super) claims: PathBuf,
+    pub(super) done: PathBuf,
+    pub(super) counter: PathBuf,
+}
+
+impl Layout {
+    pub(super) fn new(root: PathBuf) -> Self {
+        let (claims, done, counter) =
+            (root.join("claims"), root.join("done"), root.join("counter"));
+        Self { root, claims, done, counter }
+    }
+
+    pub(super) fn key_file(&self, key: &Key) -> PathBuf {
+        self.claims.join(key.digest())
+    }
+
+    pub(super) fn record(&self, key: &Key) -> PathBuf {
+        self.done.join(key.digest())
+    }
+
+    /// Opens `path` for writing, making it and the folders above it if need be.
+    pub(super) fn open_or_create(&self, path: &Path) -> Result<File, Error> {
+        let mut options = options(true);
+        // Only a removal at the wrong moment makes it go round more than twice.
+        for _ in 0..100 {
+            let result = fs::metadata(&self.root).and_then(|root| {
+                if is_private(&root) {
+                    return options.create(true).mode(root.mode() & 0o666).open(path);
+                }
+                match options.create(false).open(path) {
+                    // It gets its name last, so nobody meets it with the wrong owner or mode.
+                    Err(e) if e.kind() == ErrorKind::NotFound => {
+                        self.new_draft(&root)?.persist_noclobber(path)?;
+                        options.open(path)
+                    }
+                    other => other,
+                }
+            });
+            match result {
+                Err(e) if e.kind() == ErrorKind::NotFound => self.make_folders()?,
+                Err(e) if e.kind() == ErrorKind::AlreadyExists => {}
+                other => return other.and_then(regular).at(path),
+            }
+        }
+        Err("it keeps being removed").at(path)
+    }
+
+    /// A new file that is removed on drop unless it is given a name.
+    pub(super) fn draft(&self) -> io::Result<NamedTempFile> {
+        self.new_draft(&fs::metadata(&self.root)?)
+    }
+
+    fn new_draft(&self, root: &Metadata) -> io::Result<NamedTempFile> {
+        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(&self.claims)?;
+        share(draft.as_file(), root, 0o666)?;
+        Ok(draft)
+    }
+
+    pub(super) fn make_folders(&self) -> Result<(), Error> {
+        let missing = self.root.ancestors().take_while(|folder| !folder.exists()).count();
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.root).at(&self.root)?;
+        for folder in [&self.claims, &self.done] {
+            if !folder.exists() {
+                self.make_subfolder(folder).at(folder)?;
+            }
+        }
+        // A record is only as durable as the folders above it.
+        sync_folder(&self.root).at(&self.root)?;
+        for parent in self.root.ancestors().skip(1).take(missing) {
+            // One that we may write but not read cannot be synced.
+            sync_folder(parent).ok();
+        }
+        Ok(())
+    }
+
+    fn make_subfolder(&self, folder: &Path) -> io::Result<()> {
+        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempdir_in(&self.root)?;
+        share(&File::open(draft.path())?, &fs::metadata(&self.root)?, 0o2777)?;
+        match renameat_with(CWD, draft.path(), CWD, folder, RenameFlags::NOREPLACE) {
+            Err(_) if folder.exists() => Ok(()),
+            // The file system does not know the flag.
+            Err(rustix::io::Errno::INVAL) => fs::rename(draft.path(), folder),
+            result => Ok(result?),
+        }
+    }
+
+    pub(super) fn sync_root(&self) -> Result<(), Error> {
+        sync_folder(&self.root).at(&self.root)
+    }
+}
+
+/// Opens a file of the store, if it exists.
+pub(super) fn open(path: &Path, write: bool) -> Result<Option<File>, Error> {
+    match options(write).open(path) {
+        Err(e) if e.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.and_then(regular).map(Some).at(path),
+    }
+}
+
+/// The paths in `folder`, which need not exist.
+pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    match fs::read_dir(folder) {
+        Err(e) if e.kind() == ErrorKind::NotFound => Ok(vec![]),
+        result => result.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()).at(folder),
+    }
+}
+
+/// Whether `path` is named after a key. The store leaves other people's files alone.
+pub(super) fn is_for_a_key(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.len() == 64 && name.iter().all(u8::is_ascii_hexdigit)
+}
+
+pub(super) fn is_draft(path: &Path) -> bool {
+    path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+}
+
+pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+fn options(write: bool) -> OpenOptions {
+    let mut options = OpenOptions::new();
+    // A link must not lead a write out of the store, and a pipe in a file's place must not hang the open.
+    options.read(true).write(write).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+    options
+}
+
+fn regular(file: File) -> io::Result<File> {
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file; remove it"))
+    }
+}
+
+fn is_private(root: &Metadata) -> bool {
+    root.uid() == rustix::process::geteuid().as_raw() && root.mode() & 0o022 == 0
+}
+
+/// Gives `file` the root folder's owner, group and mode as far as we may, whatever the umask.
+fn share(file: &File, root: &Metadata, mask: u32) -> io::Result<()> {
+    // Only root may give a file away, and only a member may name the group.
+    if fchown(file, Some(root.uid()), Some(root.gid())).is_err() {
+        fchown(file, None, Some(root.gid())).ok();
+    }
+    file.set_permissions(Permissions::from_mode(root.mode() & mask))
+}

@@ -1,0 +1,41 @@
+use sha2::{Digest, Sha256};
+
+use crate::Error;
+
+const MAX_BYTES: usize = 512;
+
+/// A key that has been checked.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key(String);
+
+impl Key {
+    pub(crate) fn new(text: &str) -> Result<Self, Error> {
+        check_text("the key", text)?;
+        Ok(Self(text.to_owned()))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// 64 hex digits that stand for the key where its own text is not allowed.
+    pub(crate) fn digest(&self) -> String {
+        hex::encode(Sha256::digest(&self.0))
+    }
+}
+
+/// The rule for keys, which the values of success records share.
+pub(crate) fn check_text(what: &str, text: &str) -> Result<(), Error> {
+    let fault = if text.is_empty() {
+        "is empty".to_owned()
+    } else if text.len() > MAX_BYTES {
+        format!("is {} bytes long", text.len())
+    } else if let Some(control) = text.chars().find(|c| c.is_control()) {
+        format!("contains the control character {control:?}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "{what} {fault}; give 1 to {MAX_BYTES} bytes of text without control characters"
+    )))
+}
