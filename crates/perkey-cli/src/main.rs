@@ -1,0 +1,48 @@
+//! The `perkey` command.
+
+mod args;
+mod duration;
+mod exit;
+mod keys;
+mod ls;
+mod run;
+mod store;
+mod text;
+mod voice;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::args::{Action, Cli};
+use crate::exit::Failure;
+
+fn main() -> ExitCode {
+    let Cli { store, action } = Cli::parse();
+    let result = match action {
+        Action::Run(args) => run::run(&store, *args),
+        Action::Ls { prefix, json } => block_on(ls::ls(&store, &prefix, json)),
+        Action::Check { key, token } => block_on(keys::check(&store, &key, token)),
+        Action::Revoke { key, wait } => block_on(keys::revoke(&store, &key, wait)),
+        Action::Forget { key } => block_on(keys::forget(&store, &key)),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "perkey", &mut script);
+            voice::print(&script).map(|()| exit::OK)
+        }
+    };
+    let code = result.unwrap_or_else(|failure| {
+        voice::say(failure.message);
+        failure.code
+    });
+    voice::flush();
+    code.into()
+}
+
+fn block_on(task: impl Future<Output = Result<u8, Failure>>) -> Result<u8, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(task);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

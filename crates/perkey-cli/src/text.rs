@@ -1,0 +1,63 @@
+//! Holders, records and times in words.
+
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+use perkey_claim::{Holder, Success};
+
+const MAX_NAMED: usize = 5;
+
+/// Whether a terminal could take `c` for a command, or hide or reorder text because of it.
+pub(crate) fn is_unprintable(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unprintable(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+/// RFC 3339, in UTC, to the second.
+pub(crate) fn instant(time: SystemTime) -> String {
+    format!("{:.0}", Timestamp::try_from(time).unwrap_or_default())
+}
+
+/// How long ago, in its two largest units.
+pub(crate) fn age(time: SystemTime) -> String {
+    let seconds = time.elapsed().unwrap_or_default().as_secs();
+    match (seconds / 86_400, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60) {
+        (0, 0, 0, s) => format!("{s}s"),
+        (0, 0, m, s) => format!("{m}m{s}s"),
+        (0, h, m, _) => format!("{h}h{m}m"),
+        (d, h, ..) => format!("{d}d{h}h"),
+    }
+}
+
+pub(crate) fn duration(duration: Duration) -> String {
+    format!("{:#}", jiff::SignedDuration::try_from(duration).unwrap_or_default())
+}
+
+/// The first few of `items`, and how many more there are.
+pub(crate) fn some_of(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().saturating_sub(MAX_NAMED);
+    let named = items.take(MAX_NAMED).collect::<Vec<_>>().join(", ");
+    if more == 0 { named } else { format!("{named} and {more} more") }
+}
+
+pub(crate) fn held_by(holders: &[Holder]) -> String {
+    if holders.is_empty() {
+        return "held by a process that is just arriving or leaving".to_owned();
+    }
+    let one = |h: &Holder| format!("{h} since {} ({} ago)", instant(h.since()), age(h.since()));
+    format!("held by {}", some_of(holders.iter().map(one)))
+}
+
+/// What a success was for, if it was for anything in particular.
+pub(crate) fn scope(success: &Success) -> Option<String> {
+    let value = success.value().map(|value| format!("for {value:?}"));
+    value.or_else(|| Some(format!("for the period until {}", instant(success.period()?.end))))
+}

@@ -1,0 +1,72 @@
+//! Keys, flags and the choice of store.
+
+use crate::sandbox::Sandbox;
+
+#[test]
+fn any_text_is_a_key_and_stays_inside_the_store() {
+    let sandbox = Sandbox::new();
+    let long = "é".repeat(256);
+    let keys = ["../x", "../../x", "/x", "a/b", "a", "A", "ünï", ".", "-n", "a b", &long];
+    for key in keys {
+        let line = format!("perkey run --once --store in/here -- '{key}' -- printenv PERKEY_KEY");
+        assert_eq!(sandbox.run(&line).is(0, "").stdout, format!("{key}\n"));
+    }
+    assert_eq!(sandbox.files("in").len(), 1);
+    assert_eq!(sandbox.files("in/here").len(), 3);
+    assert_eq!(sandbox.files("in/here/done").len(), keys.len());
+}
+
+#[test]
+fn wrong_usage_is_named_and_touches_nothing() {
+    let sandbox = Sandbox::new();
+    let long = "x".repeat(513);
+    for (arguments, says) in [
+        ("''", "the key is empty"),
+        (&long, "513 bytes"),
+        ("'a\tb'", "control character"),
+        ("", "no KEY"),
+        ("--once --slots 2 k", "cannot be used with"),
+        ("--once --once-for v k", "cannot be used with"),
+        ("-n -w 1 k", "cannot be used with"),
+        ("--once-for '' k", "is empty"),
+        ("--unless '' k", "is empty"),
+        ("--once-per 0 k", "the period is zero"),
+        ("--once-per fortnight k", "minute, hour, day"),
+        ("--slots 0 k", "1 to 1000"),
+        ("-w soon k", "such as 1.5s"),
+        ("--timeout 0 k", "more than zero"),
+        ("--ttl 0.1 k", "1 second to"),
+        ("-E 256 k", "0..=255"),
+        ("--store '' k", "address is empty"),
+        ("--store redis://127.0.0.1:1 k", "unknown scheme"),
+    ] {
+        sandbox.run(&format!("perkey run {arguments} -- touch ran")).is(2, says);
+    }
+    sandbox.run("env PERKEY_STORE= perkey run k -- touch ran").is(2, "address is empty");
+    sandbox.run("env TZ=No/Where perkey run --once-per day k -- touch ran").is(2, "No/Where");
+    sandbox.run("perkey check k abc").is(2, "TOKEN");
+    assert!(!sandbox.has("ran") && !sandbox.has("store") && !sandbox.has(".local"));
+}
+
+#[test]
+fn default_store_is_under_home_whatever_xdg_says() {
+    let sandbox = Sandbox::new();
+    let bare = "env -u PERKEY_STORE XDG_STATE_HOME=$HOME/xdg";
+    sandbox.run(&format!("{bare} perkey run --once k -- true")).is(0, "");
+    let same = "perkey --store file://$HOME/.local/state/perkey run --once k -- false";
+    sandbox.run(same).is(0, "skipped");
+
+    let pod = "KUBERNETES_SERVICE_HOST=127.0.0.1";
+    sandbox.run(&format!("{bare} {pod} perkey run k -- true")).is(0, "other pods do not share");
+    sandbox.run(&format!("env {pod} perkey run k -- true")).is(0, "");
+}
+
+#[test]
+fn help_has_examples_and_completions_load() {
+    let sandbox = Sandbox::new();
+    for line in ["perkey --help", "perkey run --help"] {
+        assert!(sandbox.run(line).is(0, "").stdout.contains("Examples:\n  perkey run"));
+    }
+    let loaded = sandbox.run("$RUN '. <(perkey completions bash); complete -p perkey'");
+    assert!(loaded.is(0, "").stdout.contains("_perkey"));
+}
