@@ -81,12 +81,15 @@ impl Holder {
             return false;
         }
         let me = Process::myself().and_then(|me| me.stat()).ok();
+        // It knew itself by its id in its own pid namespace, which need not be the one that /proc shows.
+        let own_id = |pid| {
+            let ids = Process::new(pid).and_then(|process| process.status()).ok()?.nspid;
+            u32::try_from(ids.and_then(|ids| ids.last().copied()).unwrap_or(pid)).ok()
+        };
         // The start time tells it from a process with the same id in another container.
         std::iter::successors(me, |child| Process::new(child.ppid).and_then(|p| p.stat()).ok())
             .skip(1)
-            .any(|stat| {
-                u32::try_from(stat.pid) == Ok(self.pid) && Some(stat.starttime) == self.started
-            })
+            .any(|stat| Some(stat.starttime) == self.started && own_id(stat.pid) == Some(self.pid))
     }
 
     /// The same process, waiting from now.
