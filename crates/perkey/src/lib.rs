@@ -5,6 +5,10 @@
 //! | admit one holder per key | [`KeyedMutex`] |
 //! | admit many readers or one writer per key | [`KeyedRwLock`] |
 //! | admit up to N holders per key | [`KeyedSemaphore`] |
+#![cfg_attr(
+    feature = "cache",
+    doc = "| share one connection or other resource per key, and close it after its last user | [`cache::ResourceCache`] |"
+)]
 //!
 //! ```
 //! # #[tokio::main(flavor = "current_thread")] async fn main() {
@@ -43,7 +47,11 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "cache")]
+pub mod cache;
 mod locks;
+#[cfg(all(test, loom))]
+mod models;
 mod shards;
 mod sync;
 

@@ -4,9 +4,9 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use hashbrown::HashTable;
 
-use crate::sync::{MODELLED, Mutex, MutexGuard};
+use crate::sync::{HashState, MODELLED, Mutex, MutexGuard};
 
-/// A model must take the same path on every run, so there the random hash may not pick a shard.
+/// Models get one, so that their keys meet.
 const SHARDS: usize = if MODELLED { 1 } else { 64 };
 
 /// A table this small is kept when it empties, to spare the next few keys an allocation.
@@ -19,7 +19,7 @@ struct Padded<T>(T);
 
 pub(crate) struct Shards<T> {
     shards: Box<[Padded<Mutex<T>>; SHARDS]>,
-    hasher: foldhash::fast::RandomState,
+    hasher: HashState,
 }
 
 /// What hashing a key tells about it.

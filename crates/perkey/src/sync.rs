@@ -15,6 +15,12 @@ pub(crate) use std::{
     thread,
 };
 
+/// A model must take the same path on every run.
+#[cfg(all(test, loom))]
+pub(crate) type HashState = foldhash::fast::FixedState;
+#[cfg(not(all(test, loom)))]
+pub(crate) type HashState = foldhash::fast::RandomState;
+
 /// Whether this build runs under the model checker.
 pub(crate) const MODELLED: bool = cfg!(all(test, loom));
 

@@ -7,6 +7,8 @@ use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use perkey::KeyedMutex;
+use perkey::cache::{Manager, ResourceCache};
+use tracing::Instrument;
 
 static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
 
@@ -25,7 +27,11 @@ impl Write for Log {
 fn listen() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(|| Log).init()
+        tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::DEBUG)
+            .with_ansi(false)
+            .with_writer(|| Log)
+            .init()
     });
 }
 
@@ -63,4 +69,35 @@ fn unnamed_lock_keeps_its_keys_out_of_the_log() {
     tracing::info_span!("unnamed")
         .in_scope(|| drop(KeyedMutex::<String>::new().blocking_lock("secret")));
     assert_eq!((lines_with("unnamed").len(), lines_with("secret").len()), (2, 0));
+}
+
+struct Talking;
+
+impl Manager for Talking {
+    type Key = u8;
+    type Resource = ();
+    type Error = io::Error;
+
+    async fn create(&self, _: &u8) -> io::Result<()> {
+        tracing::info!("creating");
+        Ok(())
+    }
+
+    async fn close(&self, _: &u8, (): ()) {
+        tracing::info!("closing");
+    }
+}
+
+#[tokio::test]
+async fn create_and_close_run_in_their_callers_spans() {
+    listen();
+    let cache = ResourceCache::new(Talking);
+    cache.get(&1).instrument(tracing::info_span!("asker")).await.unwrap();
+    tracing::info_span!("invalidator").in_scope(|| cache.invalidate(&1));
+    cache.shutdown().await;
+
+    for (span, event) in [("asker", "creating"), ("invalidator", "closing")] {
+        let lines = lines_with(span);
+        assert!(matches!(&lines[..], [only] if only.ends_with(event)), "{lines:?}");
+    }
 }

@@ -65,7 +65,8 @@ macro_rules! lock_type {
             where
                 K: std::fmt::Debug,
             {
-                self.table.label = Some((name, |key| format!("{key:?}")));
+                self.table.label =
+                    $crate::locks::trace::Label::Named(name, |key| format!("{key:?}"));
                 self
             }
         }

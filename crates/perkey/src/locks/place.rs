@@ -49,7 +49,7 @@ impl<T: HasTable> Place<T> {
     }
 
     /// Takes the permits or joins the queue for them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn join<Q>(lock: T, key: &Q, permits: usize, waker: &Waker) -> Self
     where
         T::Key: Borrow<Q>,
@@ -144,7 +144,7 @@ where
 {
     type Output = Place<T>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Place<T>> {
         if let Some(lock) = self.lock.take() {
             let place = Place::join(lock, self.key, self.permits, cx.waker());

@@ -53,12 +53,18 @@ impl<K> Table<K> {
             shards: Shards::new(),
             limit,
             joining_many: Mutex::default(),
-            label: Label::default(),
+            label: Label::new(false),
         }
     }
 
+    /// A mutex for the crate's own use, which users should not hear from.
+    #[cfg(feature = "cache")]
+    pub(crate) fn silent() -> Self {
+        Self { label: Label::new(true), ..Self::new(1) }
+    }
+
     /// Takes `permits` of `key`, or else a ticket for them. Without a waker it does not queue.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<Q>(
         &self,
         digest: Digest,

@@ -18,9 +18,20 @@ mod on {
 
     const TARGET: &str = "perkey::locks";
 
-    /// A lock's name and how to write its keys. Absent unless asked for, since keys need not be
-    /// `Debug` and may be secret.
-    pub(crate) type Label<K> = Option<(&'static str, fn(&K) -> String)>;
+    /// What a lock's events say.
+    pub(crate) enum Label<K> {
+        /// The default, since keys need not be `Debug` and may be secret.
+        Anonymous,
+        /// The lock's name, and how to write its keys.
+        Named(&'static str, fn(&K) -> String),
+        Silent,
+    }
+
+    impl<K> Label<K> {
+        pub(crate) fn new(silent: bool) -> Self {
+            if silent { Self::Silent } else { Self::Anonymous }
+        }
+    }
 
     /// Absent if nobody listened when the caller arrived.
     #[derive(Default)]
@@ -45,10 +56,13 @@ mod on {
         #[inline]
         pub(crate) fn start<K>(&mut self, table: &Table<K>, id: EntryId) {
             if tracing::event_enabled!(target: TARGET, Level::DEBUG) {
-                let named = table
-                    .label
-                    .map(|(name, write)| (name, write(&table.shards.lock(id.hash).get(id).key)));
-                let (lock, key) = named.unzip();
+                let (lock, key) = match table.label {
+                    Label::Anonymous => (None, None),
+                    Label::Named(name, write) => {
+                        (Some(name), Some(write(&table.shards.lock(id.hash).get(id).key)))
+                    }
+                    Label::Silent => return,
+                };
                 self.0 =
                     Some(Box::new(Running { lock, key, key_hash: id.hash, since: Instant::now() }));
             }
@@ -79,15 +93,20 @@ mod off {
 
     use super::{EntryId, Table};
 
-    pub(crate) type Label<K> = PhantomData<fn(&K)>;
+    pub(crate) struct Label<K>(PhantomData<fn(&K)>);
+
+    impl<K> Label<K> {
+        pub(crate) fn new(_silent: bool) -> Self {
+            Self(PhantomData)
+        }
+    }
 
     #[derive(Default)]
     pub(crate) struct Stopwatch(());
 
     impl Stopwatch {
         #[inline]
-        pub(crate) fn start<K>(&mut self, Table { label: PhantomData, .. }: &Table<K>, _: EntryId) {
-        }
+        pub(crate) fn start<K>(&mut self, Table { label: Label(_), .. }: &Table<K>, _: EntryId) {}
 
         #[inline]
         pub(crate) fn acquired(&mut self) {}

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod by_hand;
+#[cfg(feature = "cache")]
+mod cache;
 mod lock_memory;
 mod lock_model;
 mod lock_stress;

@@ -1,0 +1,226 @@
+//! Creating, invalidating, closing and shutting down.
+
+use std::convert::Infallible;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use perkey::cache::{Error, Handle, Manager, ResourceCache};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{MOMENT, SECOND, builder, closed, settle, started};
+use crate::by_hand::{Awkward, Task};
+
+#[tokio::test(start_paused = true)]
+async fn get_and_get_with_share_one_create() {
+    let cache = builder().build();
+    let unused = async { panic!("the second create was polled") };
+    let (a, b) = tokio::join!(cache.get("create-slow"), cache.get_with("create-slow", unused));
+    assert_eq!((*a.unwrap(), *b.unwrap()), (1, 1));
+
+    let (a, b) = tokio::join!(cache.get_with("own", async { Ok(77) }), cache.get("own"));
+    assert_eq!((*a.unwrap(), *b.unwrap(), started(&cache)), (77, 77, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn error_is_shared_but_not_cached() {
+    let cache = builder().build();
+    let (a, b) = tokio::join!(cache.get("create-fails"), cache.get("create-fails"));
+    let (Err(Error::Create(a)), Err(Error::Create(b))) = (a, b) else { panic!("no error") };
+    assert!(Arc::ptr_eq(&a, &b));
+
+    let again: Box<dyn std::error::Error + Send + Sync> =
+        cache.get("create-fails").await.unwrap_err().into();
+    assert_eq!((again.to_string().as_str(), started(&cache)), ("refused", 2));
+    assert_eq!((cache.len(), cache.stats().create_failures), (0, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn panic_in_create_reaches_every_caller_as_an_error() {
+    let cache = builder().build();
+    let (a, b) = tokio::join!(cache.get("create-panics"), cache.get("create-panics"));
+    for outcome in [a, b] {
+        assert!(matches!(outcome, Err(Error::Panicked(message)) if message == "told to panic"));
+    }
+    assert_eq!(*cache.get_with("create-panics", async { Ok(5) }).await.unwrap(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn hung_create_times_out_and_delays_no_other_key() {
+    let (cache, start) = (builder().create_timeout(SECOND).build(), Instant::now());
+    let hung = Task::waiting(cache.get("create-hangs"));
+    cache.get("other").await.unwrap();
+    assert!(start.elapsed().is_zero());
+
+    sleep(SECOND + MOMENT).await;
+    assert!(matches!(hung.finish(), Err(Error::TimedOut(SECOND))));
+    assert_eq!(*cache.get_with("create-hangs", async { Ok(5) }).await.unwrap(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn abandoned_create_is_cached_and_closed() {
+    let cache = builder().build();
+    assert!(timeout(MOMENT, cache.get("create-slow")).await.is_err());
+    sleep(SECOND).await;
+    assert_eq!((cache.len(), started(&cache)), (1, 1));
+    cache.shutdown().await;
+    assert_eq!(closed(&cache).await, ["create-slow"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn invalidated_create_goes_only_to_earlier_callers_and_is_closed() {
+    let (cache, start) = (builder().build(), Instant::now());
+    let early = Task::waiting(cache.get("create-slow"));
+    assert!(cache.invalidate("create-slow"));
+    let late = cache.get("create-slow").await.unwrap();
+    assert_eq!((*late, start.elapsed()), (2, 2 * SECOND), "the creates must not overlap");
+
+    let early = early.finish().unwrap();
+    assert_eq!((*early, closed(&cache).await.len()), (1, 0));
+    drop(early);
+    assert_eq!((closed(&cache).await.len(), cache.len()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn invalidations_during_one_create_line_up_no_creates_for_nobody() {
+    let cache = builder().build();
+    for _ in 0..100 {
+        drop(Task::waiting(cache.get("create-slow")));
+        cache.invalidate("create-slow");
+    }
+    assert_eq!(*cache.get("create-slow").await.unwrap(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn holder_can_invalidate_and_ask_again() {
+    let cache = builder().build();
+    let old = cache.get("k").await.unwrap();
+    assert!(Handle::invalidate(&old));
+    let new = cache.get("k").await.unwrap();
+    assert!(!Handle::invalidate(&old));
+    assert_eq!((*old, *new, *cache.get("k").await.unwrap()), (1, 2, 2));
+
+    let last = old.clone();
+    drop(old);
+    assert!(closed(&cache).await.is_empty());
+    std::thread::spawn(move || drop(last)).join().unwrap();
+    assert_eq!(closed(&cache).await, ["k"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn exclusive_create_waits_for_the_old_close() {
+    let cache = builder().exclusive(true).build();
+    let old = cache.get("close-slow").await.unwrap();
+    cache.invalidate("close-slow");
+    assert!(timeout(60 * SECOND, cache.get("close-slow")).await.is_err());
+
+    drop(old);
+    let start = Instant::now();
+    assert_eq!((*cache.get("close-slow").await.unwrap(), start.elapsed()), (2, SECOND));
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutdown_waits_for_handles_creates_and_closes() {
+    let cache = builder().build();
+    let held = cache.get("close-slow").await.unwrap();
+    let overtaken = Task::waiting(cache.get("create-slow"));
+    let shutdowns = [(); 2].map(|()| Task::waiting(cache.shutdown()));
+    assert!(matches!(overtaken.finish(), Err(Error::ShutDown)));
+    assert!(matches!(cache.get("close-slow").await, Err(Error::ShutDown)));
+
+    sleep(60 * SECOND).await;
+    assert_eq!(closed(&cache).await, ["create-slow"]);
+    drop(held);
+    settle().await;
+    assert!(!shutdowns[0].is_woken());
+    sleep(SECOND).await;
+    shutdowns.into_iter().for_each(Task::finish);
+    assert_eq!(closed(&cache).await, ["create-slow", "close-slow"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn bad_close_harms_no_other_key() {
+    let cache = builder().exclusive(true).build();
+    for key in ["close-panics", "close-hangs", "good"] {
+        cache.get(key).await.unwrap();
+    }
+    cache.invalidate_all();
+    assert_eq!(closed(&cache).await, ["good"]);
+    assert_eq!(*cache.get("close-panics").await.unwrap(), 4);
+}
+
+/// Reports each close on a channel, which also shows when the manager has been dropped.
+struct Reporting(mpsc::UnboundedSender<Awkward>);
+
+impl Manager for Reporting {
+    type Key = Awkward;
+    type Resource = ();
+    type Error = Infallible;
+
+    async fn create(&self, _: &Awkward) -> Result<(), Infallible> {
+        Ok(())
+    }
+
+    async fn close(&self, key: &Awkward, (): ()) {
+        self.0.send(key.clone()).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_the_cache_closes_everything_and_frees_the_manager() {
+    let (sender, mut closes) = mpsc::unbounded_channel();
+    let cache = ResourceCache::builder(Reporting(sender)).capacity(9).idle_time(SECOND).build();
+    let held = cache.get(&Awkward::Plain(1)).await.unwrap();
+    cache.clone().get(&Awkward::Plain(2)).await.unwrap();
+    assert_eq!(cache.len(), 2);
+
+    drop(cache);
+    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(Awkward::Plain(2))));
+    drop(held);
+    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(Awkward::Plain(1))));
+    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn panicking_key_leaves_the_other_keys_usable() {
+    let (sender, closes) = mpsc::unbounded_channel();
+    let cache = ResourceCache::new(Reporting(sender));
+    cache.get(&Awkward::Plain(1)).await.unwrap();
+    for bad in [Awkward::PanicsInHash, Awkward::PanicsInEq, Awkward::PanicsInClone] {
+        assert!(catch_unwind(AssertUnwindSafe(|| Task::new(cache.get(&bad)).poll())).is_err());
+    }
+    cache.get(&Awkward::Plain(2)).await.unwrap();
+    assert!(cache.invalidate(&Awkward::Plain(1)));
+    cache.shutdown().await;
+    assert_eq!(closes.len(), 2);
+}
+
+#[test]
+fn cache_outlives_a_runtime() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let cache = builder().exclusive(true).build();
+    let first = runtime();
+    first.block_on(cache.get("k")).unwrap();
+    let stranded = {
+        let _inside = first.enter();
+        Task::waiting(cache.get("create-hangs"))
+    };
+    drop(first);
+    assert!(matches!(stranded.finish(), Err(Error::ShutDown)));
+    assert!(catch_unwind(AssertUnwindSafe(|| Task::new(cache.get("k")).poll())).is_err());
+
+    runtime().block_on(async {
+        assert_eq!(*cache.get("k").await.unwrap(), 2);
+        cache.shutdown().await;
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_give_up_on_a_hung_create_leave_nothing() {
+    let cache = builder().build();
+    let _patient = Task::waiting(cache.get("create-hangs"));
+    let used = allocation_counter::measure(|| {
+        (0..10_000).for_each(|_| drop(Task::waiting(cache.get("create-hangs"))))
+    });
+    assert_eq!(used.bytes_current, 0);
+}
