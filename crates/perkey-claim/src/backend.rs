@@ -54,19 +54,31 @@ pub(crate) trait Backend: Debug + Send + Sync {
 
     /// Drops the record, even an unreadable one, and says whether there was one.
     async fn forget(&self, key: &Key) -> Result<bool, Error>;
+
+    /// Waits until no task is still withdrawing a dropped claim or request.
+    async fn flush(&self) {}
 }
 
 /// One claim, as its store sees it.
 #[async_trait]
 pub(crate) trait Hold: Debug + Send + Sync {
     /// Extends the claim by its TTL. Calls overlap when replies are slow, and may be dropped.
-    async fn renew(&self) -> Result<Standing, Error>;
+    ///
+    /// Claims that share renewals may answer with any that was sent after `_last`.
+    async fn renew(&self, _last: Moment) -> Result<Renewal, Error> {
+        std::future::pending().await
+    }
+
+    /// The holder gave up on renewing and has had time to stop. Makes sure that the claim now ends by itself.
+    fn lapse(&self) {}
 
     /// Resolves when the standing is seen to differ from `known`. It outlasts outages.
     async fn changed(&self, known: Standing) -> Standing;
 
     /// Records `success` if the claim still stands, and releases. Gives [`Error::Lost`] if it did not stand.
-    async fn finish(&self, success: Option<Success>) -> Result<(), Error>;
+    ///
+    /// An outage is waited out for about `left`, the time for which the claim would stand anyway.
+    async fn finish(&self, success: Option<Success>, left: Duration) -> Result<(), Error>;
 
     /// Releases without waiting, if the store can. Otherwise a task calls `finish`.
     fn release_now(&self) -> bool {
@@ -85,6 +97,13 @@ pub(crate) enum Standing {
     /// Still held, but asked to stop.
     Revoked,
     Gone,
+}
+
+/// An acknowledged renewal.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Renewal {
+    pub(crate) standing: Standing,
+    pub(crate) sent: Moment,
 }
 
 /// A request for a claim, checked and complete.

@@ -159,7 +159,7 @@ impl Claim {
         let success = once.map(|once| once.success(&self.key, self.holder.clone()));
         // First, so that no task believes in a claim that has passed on. This ends the renewals too.
         self.tenure.end(StopReason::Released);
-        let result = self.hold.finish(success).await;
+        let result = self.hold.finish(success, self.time_left().unwrap_or_default()).await;
         self.finished = true;
         if lost { Err(Error::Lost) } else { result }
     }
@@ -171,7 +171,7 @@ impl Drop for Claim {
         if !self.finished && !self.hold.release_now() {
             let hold = Arc::clone(&self.hold);
             // Nobody is left to hear of a failure, and the TTL covers it.
-            self.runtime.spawn(async move { hold.finish(None).await.ok() });
+            self.runtime.spawn(async move { hold.finish(None, Duration::ZERO).await.ok() });
         }
     }
 }

@@ -101,6 +101,12 @@ impl Holder {
     pub(crate) fn holding(&self, token: Token) -> Self {
         Self { token: Some(token), ..self.waiting() }
     }
+
+    /// The same entry, whose place in a queue makes it a holder.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn with_token(self, token: Token) -> Self {
+        Self { token: Some(token), ..self }
+    }
 }
 
 impl fmt::Display for Holder {

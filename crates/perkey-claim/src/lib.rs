@@ -34,6 +34,14 @@
 //!
 //! Keys are UTF-8 text of 1 to 512 bytes without control characters, and no two keys interfere. The crate needs Linux
 //! and a tokio runtime with its drivers enabled.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `etcd` | the addresses `etcd://` and `etcds://` |
+//! | `kubernetes` | the address `k8s://`. As with kube, the program picks a version feature of `k8s-openapi` |
+//! | `test-util` | `MemoryStore` |
 
 #![forbid(unsafe_code)]
 
@@ -41,11 +49,17 @@ mod address;
 mod backend;
 mod claim;
 mod clock;
+#[cfg(any(feature = "etcd", feature = "kubernetes"))]
+mod cluster;
 mod error;
+#[cfg(feature = "etcd")]
+mod etcd;
 mod folder;
 mod format;
 mod holder;
 mod key;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 #[cfg(feature = "test-util")]
 mod memory;
 mod once;

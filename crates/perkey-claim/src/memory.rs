@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::backend::{Ask, Backend, Grant, Hold, Patience, Standing, Term};
+use crate::backend::{Ask, Backend, Grant, Hold, Patience, Renewal, Standing, Term};
 use crate::clock::{Clock, Moment};
 use crate::key::Key;
 use crate::{Error, Holder, KeyStatus, Store, Success, Token, Waiting};
@@ -266,12 +266,13 @@ struct Place {
 
 #[async_trait]
 impl Hold for Place {
-    async fn renew(&self) -> Result<Standing, Error> {
+    async fn renew(&self, _last: Moment) -> Result<Renewal, Error> {
+        let sent = self.memory.clock.now();
         self.memory.call(|world| {
             if let Some(entry) = world.entry(self.id) {
-                entry.held = Some(self.memory.clock.now() + self.ttl);
+                entry.held = Some(sent + self.ttl);
             }
-            world.standing(self.id)
+            Renewal { standing: world.standing(self.id), sent }
         })
     }
 
@@ -280,7 +281,7 @@ impl Hold for Place {
         self.memory.until(|| look().filter(|standing| *standing != known)).await
     }
 
-    async fn finish(&self, success: Option<Success>) -> Result<(), Error> {
+    async fn finish(&self, success: Option<Success>, _left: Duration) -> Result<(), Error> {
         self.memory.call(|world| {
             let key = world.entry(self.id).ok_or(Error::Lost)?.key.clone();
             world.records.extend(success.map(|success| (key, success)));

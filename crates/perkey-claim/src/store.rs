@@ -14,6 +14,8 @@ use crate::{Error, Holder, KeyStatus, Request, Token};
 /// | Address | Store | A dead holder's claim ends |
 /// |---|---|---|
 /// | a path, or `file:///path` | a folder, for one machine | at once |
+/// | `etcd://host:port[,host:port][/prefix]`, or `etcds://` for TLS | etcd, with the feature `etcd` | after its TTL |
+/// | `k8s://namespace`, or `k8s://` for the pod's or context's own | Leases, with the feature `kubernetes` | after its TTL |
 ///
 /// Every method is cancel safe: a change that was under way either happens or does not.
 #[derive(Clone)]
@@ -24,14 +26,22 @@ impl Store {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the address is empty, has an unknown scheme, or looks mistyped.
+    /// [`Error::Invalid`] if the address is empty, has an unknown scheme, or looks mistyped, and
+    /// [`Error::Unusable`] if Kubernetes credentials cannot be loaded.
     pub async fn open(address: impl AsRef<OsStr>) -> Result<Self, Error> {
         Self::builder(address).open().await
     }
 
     /// Like [`open`](Self::open), with options.
     pub fn builder(address: impl AsRef<OsStr>) -> StoreBuilder {
-        StoreBuilder { address: address.as_ref().to_owned(), dedicated_process: false }
+        StoreBuilder {
+            address: address.as_ref().to_owned(),
+            dedicated_process: false,
+            #[cfg(feature = "etcd")]
+            etcd: crate::etcd::Credentials::default(),
+            #[cfg(feature = "kubernetes")]
+            kubeconfig: None,
+        }
     }
 
     pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
@@ -104,6 +114,13 @@ impl Store {
     pub async fn forget(&self, key: &str) -> Result<bool, Error> {
         self.0.forget(&Key::new(key)?).await
     }
+
+    /// Waits, for two seconds at most, until dropped claims and abandoned requests have been withdrawn.
+    ///
+    /// On a cluster store tasks do that. Call this before the process exits, or others may wait out a TTL.
+    pub async fn flush(&self) {
+        tokio::time::timeout(Duration::from_secs(2), self.0.flush()).await.ok();
+    }
 }
 
 impl fmt::Debug for Store {
@@ -117,6 +134,10 @@ impl fmt::Debug for Store {
 pub struct StoreBuilder {
     address: OsString,
     dedicated_process: bool,
+    #[cfg(feature = "etcd")]
+    etcd: crate::etcd::Credentials,
+    #[cfg(feature = "kubernetes")]
+    kubeconfig: Option<std::path::PathBuf>,
 }
 
 impl StoreBuilder {
@@ -129,6 +150,39 @@ impl StoreBuilder {
         self
     }
 
+    /// Trusts the CA certificates in this PEM file for `etcds://`, in place of the system's.
+    #[cfg(feature = "etcd")]
+    pub fn etcd_ca(mut self, file: impl Into<std::path::PathBuf>) -> Self {
+        self.etcd.authority = Some(file.into());
+        self
+    }
+
+    /// Shows `etcds://` this client certificate. Both PEM files are read again for each new connection.
+    #[cfg(feature = "etcd")]
+    pub fn etcd_certificate(
+        mut self,
+        certificate: impl Into<std::path::PathBuf>,
+        key: impl Into<std::path::PathBuf>,
+    ) -> Self {
+        self.etcd.identity = Some((certificate.into(), key.into()));
+        self
+    }
+
+    /// Logs in to etcd as this user, and again whenever the login expires.
+    #[cfg(feature = "etcd")]
+    pub fn etcd_user(mut self, name: impl Into<String>, password: impl Into<String>) -> Self {
+        self.etcd.login = Some((name.into(), password.into()));
+        self
+    }
+
+    /// Reaches Kubernetes by this file's current context. The default is `KUBECONFIG`, then `~/.kube/config`, then
+    /// the pod's service account.
+    #[cfg(feature = "kubernetes")]
+    pub fn kubeconfig(mut self, file: impl Into<std::path::PathBuf>) -> Self {
+        self.kubeconfig = Some(file.into());
+        self
+    }
+
     /// Opens the store.
     ///
     /// # Errors
@@ -137,6 +191,33 @@ impl StoreBuilder {
     pub async fn open(self) -> Result<Store, Error> {
         Ok(Store::new(match Address::parse(&self.address)? {
             Address::Folder(path) => Arc::new(Folder::new(path, self.dedicated_process)),
+            #[cfg(feature = "etcd")]
+            Address::Etcd { tls, endpoints, prefix } => {
+                if !tls && (self.etcd.authority.is_some() || self.etcd.identity.is_some()) {
+                    return Err(Error::invalid(
+                        "certificates are given, but etcd:// has no TLS; write etcds://",
+                    ));
+                }
+                let settings =
+                    crate::etcd::Settings { tls, endpoints, prefix, credentials: self.etcd };
+                Arc::new(crate::etcd::Etcd::new(settings))
+            }
+            #[cfg(not(feature = "etcd"))]
+            Address::Etcd { .. } => {
+                return Err(Error::invalid(
+                    "this program was built without perkey-claim's feature `etcd`",
+                ));
+            }
+            #[cfg(feature = "kubernetes")]
+            Address::Kubernetes(namespace) => {
+                Arc::new(crate::kubernetes::Kubernetes::open(namespace, self.kubeconfig).await?)
+            }
+            #[cfg(not(feature = "kubernetes"))]
+            Address::Kubernetes(_) => {
+                return Err(Error::invalid(
+                    "this program was built without perkey-claim's feature `kubernetes`",
+                ));
+            }
         }))
     }
 }

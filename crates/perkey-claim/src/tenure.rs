@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::backend::{Hold, Standing, Term};
+use crate::backend::{Hold, Renewal, Standing, Term};
 use crate::clock::{Clock, Moment};
 
 /// Why a holder must stop acting.
@@ -134,19 +134,26 @@ impl Tenure {
             () = listen => {}
             () = self.renew(&*hold, term) => {}
         }
+        if let (Some(term), State { deadline: Some(deadline), .. }) = (term, self.state())
+            && self.clock.now() >= deadline
+        {
+            self.clock.sleep_until(deadline + term.ttl / 10).await;
+            hold.lapse();
+        }
     }
 
     /// Renews every TTL/6. While that is overdue it tries again every TTL/24, leaving earlier tries in flight: so a
     /// slow store is waited for, and an outage of TTL/3 still ends before the earliest possible stop.
     async fn renew(&self, hold: &dyn Hold, term: Option<Term>) {
-        let Some(Term { ttl, sent }) = term else { return std::future::pending().await };
-        let mut due = sent + ttl / 6;
+        let Some(Term { ttl, sent: mut last }) = term else { return std::future::pending().await };
+        let mut due = last + ttl / 6;
         let mut tries = FuturesUnordered::new();
         loop {
             tokio::select! {
                 biased;
-                Some((sent, reply)) = tries.next() => {
-                    let Ok(Ok(standing)) = reply else { continue };
+                Some(reply) = tries.next() => {
+                    let Ok(Ok(Renewal { standing, sent })) = reply else { continue };
+                    last = last.max(sent);
                     self.observe(standing);
                     self.update(|state| {
                         if !state.lost {
@@ -156,9 +163,8 @@ impl Tenure {
                     due = due.max(sent + ttl / 6);
                 }
                 () = self.clock.sleep_until(due) => {
-                    let sent = self.clock.now();
-                    due = sent + ttl / 24;
-                    tries.push(async move { (sent, timeout(ttl / 3, hold.renew()).await) });
+                    due = self.clock.now() + ttl / 24;
+                    tries.push(timeout(ttl / 3, hold.renew(last)));
                 }
             }
         }

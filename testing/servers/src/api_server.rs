@@ -40,6 +40,11 @@ pub struct ApiServer {
 impl ApiServer {
     /// Starts a server and waits until it is ready, which takes seconds. Prefer [`shared`](Self::shared).
     pub fn start() -> Self {
+        Self::start_on(Etcd::builder().program("etcd-3.5").start())
+    }
+
+    /// Starts a server that keeps its data in `etcd`.
+    pub fn start_on(etcd: Etcd) -> Self {
         let folder = Scratch::new();
         let certificates = Certificates::generate();
         let signer = rcgen::KeyPair::generate().expect("generate a key");
@@ -51,7 +56,7 @@ impl ApiServer {
         folder.write("tokens.csv", format!("{admin_token},admin,admin,system:masters\n"));
         let mut server = Self {
             process: None,
-            etcd: Etcd::builder().program("etcd-3.5").start(),
+            etcd,
             address: free_address(),
             admin_token,
             agent: http::agent(Some(&certificates), false, PATIENCE),

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
 use ureq::http::Request;
 
 use crate::{Certificates, Process, Scratch, Signal, free_address, http, wait_for};
@@ -16,6 +18,7 @@ pub struct EtcdBuilder {
     members: usize,
     tls: bool,
     client_certificates: bool,
+    durable: bool,
     flags: Vec<String>,
 }
 
@@ -42,6 +45,12 @@ impl EtcdBuilder {
     pub fn client_certificates(mut self) -> Self {
         self.client_certificates = true;
         self.tls()
+    }
+
+    /// Syncs each write, as a benchmark must. Tests do not, so that a busy disk cannot stall them.
+    pub fn durable(mut self) -> Self {
+        self.durable = true;
+        self
     }
 
     /// Adds a flag to each member's command line.
@@ -102,6 +111,7 @@ impl Etcd {
             members: 1,
             tls: false,
             client_certificates: false,
+            durable: false,
             flags: Vec::new(),
         }
     }
@@ -173,11 +183,35 @@ impl Etcd {
         Some(samples.filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok()).sum())
     }
 
+    /// Stores many keys quickly, on a cluster without TLS.
+    pub fn put_all(&self, pairs: impl IntoIterator<Item = (String, String)>) {
+        let encode = |text: String| BASE64_STANDARD.encode(text);
+        let put =
+            |(key, value)| json!({"request_put": {"key": encode(key), "value": encode(value)}});
+        let puts: Vec<_> = pairs.into_iter().map(put).collect();
+        let agent = http::agent(None, false, crate::PATIENCE);
+        for batch in puts.chunks(128) {
+            let request = Request::post(format!("http://{}/v3/kv/txn", self.address()));
+            let reply = http::send(&agent, request, &json!({"success": batch}).to_string());
+            assert!(matches!(reply, Ok((200, _))), "{reply:?}");
+        }
+    }
+
     /// Discards all history before the current revision.
     pub fn compact(&self) {
         let reply: serde_json::Value =
             serde_json::from_str(&self.ctl(&["put", "compacted", "", "-w", "json"])).expect("JSON");
         self.ctl(&["compact", &reply["header"]["revision"].to_string()]);
+    }
+
+    /// Turns authentication on, with a user who may use only `prefix`. The user `root` has the password `root`.
+    pub fn require_login(&self, user: &str, password: &str, prefix: &str) {
+        self.ctl(&["user", "add", "root:root"]);
+        self.ctl(&["user", "add", &format!("{user}:{password}")]);
+        self.ctl(&["role", "add", user]);
+        self.ctl(&["role", "grant-permission", user, "--prefix", "readwrite", prefix]);
+        self.ctl(&["user", "grant-role", user, user]);
+        self.ctl(&["auth", "enable"]);
     }
 
     /// An `etcdctl` command for the running members.
@@ -241,7 +275,9 @@ impl Etcd {
                 command.arg("--client-cert-auth").arg("--trusted-ca-file").arg(&files.authority);
             }
         }
-        command.args(&self.settings.flags);
+        command
+            .args((!self.settings.durable).then_some("--unsafe-no-fsync"))
+            .args(&self.settings.flags);
         command
     }
 }

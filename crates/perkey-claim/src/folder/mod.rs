@@ -229,25 +229,25 @@ impl Slot {
     fn user(&self) -> MutexGuard<'_, Option<User>> {
         self.user.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn standing(&self) -> Result<Standing, Error> {
+        self.user().as_ref().map_or(Ok(Standing::Gone), |user| user.standing(self.cell, self.token))
+    }
 }
 
 #[async_trait]
 impl Hold for Slot {
-    async fn renew(&self) -> Result<Standing, Error> {
-        self.user().as_ref().map_or(Ok(Standing::Gone), |user| user.standing(self.cell, self.token))
-    }
-
     async fn changed(&self, known: Standing) -> Standing {
         loop {
             tokio::time::sleep(POLL).await;
             // A failed look proves nothing, and the kernel still has our lock.
-            if let Some(standing) = self.renew().await.ok().filter(|standing| *standing != known) {
+            if let Some(standing) = self.standing().ok().filter(|standing| *standing != known) {
                 return standing;
             }
         }
     }
 
-    async fn finish(&self, success: Option<Success>) -> Result<(), Error> {
+    async fn finish(&self, success: Option<Success>, _left: Duration) -> Result<(), Error> {
         let user = self.user().take().ok_or(Error::Lost)?;
         let still_held = |user: &User| user.file().is_current()?.then_some(()).ok_or(Error::Lost);
         let result = if let Some(success) = success {

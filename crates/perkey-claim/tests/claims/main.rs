@@ -3,5 +3,7 @@
 
 #[macro_use]
 mod conformance;
+#[cfg(all(feature = "etcd", feature = "kubernetes"))]
+mod cluster;
 mod folder;
 mod memory;

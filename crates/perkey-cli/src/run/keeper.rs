@@ -44,13 +44,24 @@ pub(super) fn keep(
 
     crate::block_on(async {
         let mut inbox = Inbox::new(link)?;
-        let claim = tokio::select! {
+        let store = tokio::select! {
             biased;
             stop = inbox.cancellation() => return Ok(stop.code()),
-            claim = acquire(store, job) => match claim? {
-                Ok(claim) => claim,
-                Err(code) => return Ok(code),
-            },
+            store = store.open() => store?,
+        };
+        let acquired = tokio::select! {
+            biased;
+            stop = inbox.cancellation() => Ok(Err(stop.code())),
+            acquired = acquire(&store, job) => acquired,
+        };
+        let claim = match acquired {
+            Ok(Ok(claim)) => claim,
+            Err(failure) if failure.code == exit::UNAVAILABLE => return Err(failure),
+            refused => {
+                // A place left behind in the queue would hold others up for its TTL.
+                store.flush().await;
+                return refused.map(|code| code.err().unwrap_or_default());
+            }
         };
         let result = async {
             // Not before now: Ctrl-Z should stop a waiter, so that it takes no claim while it is suspended.
@@ -65,15 +76,14 @@ pub(super) fn keep(
 }
 
 /// The inner error is the exit code of a run that is skipped or gives up.
-async fn acquire(store: &StoreArgs, job: &Job) -> Result<Result<Claim, u8>, Failure> {
-    let store = store.open().await?;
+async fn acquire(store: &Store, job: &Job) -> Result<Result<Claim, u8>, Failure> {
     let subject = format!("{:?} in {}", job.key, store.address());
     // With a slot free it would get in, and deadlock only on the day that none is.
     if job.args.slots > 1 && std::env::var_os("PERKEY_TOKEN").is_some() {
         refuse_nesting(&subject, &store.holders(&job.key).await?)?;
     }
 
-    let refusal = match wait(&store, job, &subject).await? {
+    let refusal = match wait(store, job, &subject).await? {
         Ok(claim) => return Ok(Ok(claim)),
         Err(refusal) => refusal,
     };

@@ -1,0 +1,184 @@
+//! One HTTP/2 connection to one etcd member, made when it is first used.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::client::Grpc;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::{Request, Status};
+use tonic_prost::ProstCodec;
+
+use super::messages::Call;
+use super::{Settings, tls};
+use crate::cluster::retry::{Failure, Pulse, describe};
+
+/// The largest reply. A page of a listing is the largest that is asked for, and is a few megabytes at most.
+const REPLY_LIMIT: usize = 64 << 20;
+
+const GREETING: Duration = Duration::from_millis(250);
+
+pub(super) struct Connection {
+    settings: Arc<Settings>,
+    /// The member's place in the list of endpoints.
+    pub(super) index: usize,
+    link: OnceCell<Link>,
+    pub(super) pulse: Pulse,
+    broken: AtomicBool,
+}
+
+struct Link {
+    sender: Sender,
+    origin: http::Uri,
+    _driver: AbortOnDropHandle<()>,
+}
+
+impl Connection {
+    pub(super) fn new(settings: Arc<Settings>, index: usize) -> Self {
+        Self { settings, index, link: OnceCell::new(), pulse: Pulse::new(), broken: false.into() }
+    }
+
+    pub(super) fn endpoint(&self) -> &str {
+        &self.settings.endpoints[self.index]
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.broken.load(Ordering::Relaxed)
+            || self.link.get().is_some_and(|link| link.sender.0.is_closed())
+    }
+
+    /// Sends one request. The outer error is a failure to connect.
+    pub(super) async fn call<C: Call>(
+        &self,
+        message: C,
+        token: Option<AsciiMetadataValue>,
+    ) -> Result<Result<C::Reply, Status>, Failure> {
+        let mut grpc = self.grpc().await?;
+        let reply = grpc
+            .unary(
+                request(message, token),
+                PathAndQuery::from_static(C::PATH),
+                ProstCodec::default(),
+            )
+            .await;
+        match &reply {
+            Ok(_) => self.pulse.beat(),
+            Err(status) if is_from_transport(status) => self.broken.store(true, Ordering::Relaxed),
+            Err(_) => {}
+        }
+        Ok(reply.map(tonic::Response::into_inner))
+    }
+
+    pub(super) async fn grpc(&self) -> Result<Grpc<Sender>, Failure> {
+        let link = self.link.get_or_try_init(|| self.connect()).await?;
+        Ok(Grpc::with_origin(link.sender.clone(), link.origin.clone())
+            .max_decoding_message_size(REPLY_LIMIT))
+    }
+
+    async fn connect(&self) -> Result<Link, Failure> {
+        let (settings, endpoint) = (&self.settings, self.endpoint());
+        let passing = |error: std::io::Error| Failure::Passing(error.to_string());
+        let scheme = if settings.tls { "https" } else { "http" };
+        let origin: http::Uri = format!("{scheme}://{endpoint}")
+            .parse()
+            .map_err(|_| Failure::Lasting("not a host and port".into()))?;
+        let identity = settings
+            .credentials
+            .identity
+            .as_ref()
+            .map(|(certificate, key)| (certificate.as_path(), key.as_path()));
+        let config = settings
+            .tls
+            .then(|| tls::configure(settings.credentials.authority.as_deref(), identity));
+        let config = config.transpose().map_err(Failure::Lasting)?;
+
+        let stream = TcpStream::connect(endpoint).await.map_err(passing)?;
+        stream.set_nodelay(true).map_err(passing)?;
+        let Some(config) = config else { return handshake(stream, origin).await };
+        let host = origin.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let name =
+            ServerName::try_from(host).map_err(|error| Failure::Lasting(error.to_string()))?;
+        let refused = |error: std::io::Error| transport_failure(&describe(&error), true);
+        let connector = tokio_rustls::TlsConnector::from(Arc::new(config));
+        let mut stream = connector.connect(name, stream).await.map_err(refused)?;
+        // TLS 1.3 refuses a client's certificate only after the handshake, and HTTP/2 would hide the
+        // reason. etcd speaks first, so this takes one round trip; a proxy may not.
+        if let Ok(Err(error)) = tokio::time::timeout(GREETING, stream.fill_buf()).await {
+            return Err(refused(error));
+        }
+        handshake(stream, origin).await
+    }
+}
+
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    origin: http::Uri,
+) -> Result<Link, Failure> {
+    let handshake = http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
+    let (sender, driver) = handshake.await.map_err(|error| Failure::Passing(describe(&error)))?;
+    // Whatever ends the driver also fails each open request, which reports it.
+    let driver = AbortOnDropHandle::new(tokio::spawn(async move { drop(driver.await) }));
+    Ok(Link { sender: Sender(sender), origin, _driver: driver })
+}
+
+pub(super) fn request<T>(message: T, token: Option<AsciiMetadataValue>) -> Request<T> {
+    let mut request = Request::new(message);
+    // A member that is cut off from the others then refuses at once, and ends its watches.
+    request.metadata_mut().insert("hasleader", AsciiMetadataValue::from_static("true"));
+    if let Some(token) = token {
+        request.metadata_mut().insert("token", token);
+    }
+    request
+}
+
+/// Whether the status was made on this side, from an error of the connection.
+pub(super) fn is_from_transport(status: &Status) -> bool {
+    std::error::Error::source(status).is_some()
+}
+
+/// Says what a connection's error means. TLS's errors may get here only as text.
+pub(super) fn transport_failure(text: &str, tls: bool) -> Failure {
+    if text.contains("invalid peer certificate") {
+        Failure::Lasting(format!(
+            "the server's certificate is not trusted; check the CA certificate and the host name ({text})"
+        ))
+    } else if text.contains("fatal alert")
+        && (text.contains("Certificate") || text.contains("UnknownCA"))
+    {
+        Failure::Lasting(format!(
+            "the server wants a client certificate from a CA that it trusts ({text})"
+        ))
+    } else if tls {
+        Failure::Passing(format!("{text} (a server without TLS needs etcd://)"))
+    } else {
+        Failure::Passing(format!("{text} (a server with TLS needs etcds://)"))
+    }
+}
+
+/// hyper's handle in the form that tonic takes.
+#[derive(Clone)]
+pub(super) struct Sender(http2::SendRequest<tonic::body::Body>);
+
+impl tonic::codegen::Service<http::Request<tonic::body::Body>> for Sender {
+    type Response = http::Response<hyper::body::Incoming>;
+    type Error = hyper::Error;
+    type Future = Pin<Box<dyn Future<Output = hyper::Result<Self::Response>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, request: http::Request<tonic::body::Body>) -> Self::Future {
+        Box::pin(self.0.send_request(request))
+    }
+}

@@ -1,0 +1,316 @@
+//! The parts of etcd's v3 API that claims need. Field numbers are those of etcd's `rpc.proto` and `kv.proto`.
+
+use prost::{Message, Oneof};
+
+/// A request with one reply.
+pub(super) trait Call: Message + Clone + Send + Sync + 'static {
+    type Reply: Message + Default + Send + Sync + 'static;
+    const PATH: &'static str;
+}
+
+macro_rules! calls {
+    ($($request:ty => $reply:ty, $path:literal;)*) => {$(
+        impl Call for $request {
+            type Reply = $reply;
+            const PATH: &'static str = $path;
+        }
+    )*};
+}
+
+calls! {
+    Range => RangeReply, "/etcdserverpb.KV/Range";
+    Txn => TxnReply, "/etcdserverpb.KV/Txn";
+    Grant => LeaseReply, "/etcdserverpb.Lease/LeaseGrant";
+    // A stream by its definition, but the server answers a stream of one request and ends it.
+    KeepAlive => LeaseReply, "/etcdserverpb.Lease/LeaseKeepAlive";
+    Authenticate => AuthenticateReply, "/etcdserverpb.Auth/Authenticate";
+}
+
+pub(super) const WATCH_PATH: &str = "/etcdserverpb.Watch/Watch";
+
+#[derive(Clone, Copy, Message)]
+pub(super) struct Header {
+    #[prost(int64, tag = "3")]
+    pub(super) revision: i64,
+    #[prost(uint64, tag = "4")]
+    pub(super) raft_term: u64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct KeyValue {
+    #[prost(bytes, tag = "1")]
+    pub(super) key: Vec<u8>,
+    #[prost(int64, tag = "2")]
+    pub(super) create_revision: i64,
+    #[prost(int64, tag = "3")]
+    pub(super) mod_revision: i64,
+    #[prost(bytes, tag = "5")]
+    pub(super) value: Vec<u8>,
+}
+
+/// The keys from `key` up to, but without, `end`. An empty `end` means `key` alone.
+#[derive(Clone, Message)]
+pub(super) struct Span {
+    #[prost(bytes, tag = "1")]
+    pub(super) key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub(super) end: Vec<u8>,
+}
+
+impl Span {
+    pub(super) fn one(key: impl Into<Vec<u8>>) -> Self {
+        Self { key: key.into(), end: Vec::new() }
+    }
+
+    /// Every key that starts with `prefix`, which is not empty.
+    pub(super) fn under(prefix: &str) -> Self {
+        let mut end = prefix.as_bytes().to_vec();
+        // No byte of UTF-8 is 0xff.
+        end.last_mut().into_iter().for_each(|last| *last += 1);
+        Self { key: prefix.into(), end }
+    }
+
+    pub(super) fn range(&self) -> Range {
+        Range { key: self.key.clone(), end: self.end.clone(), ..Range::default() }
+    }
+
+    /// Holds if every key of the span was created before `revision`. With 1, that is if there is none.
+    pub(super) fn created_before(&self, revision: i64) -> Compare {
+        self.compare(LESS, CREATE, Operand::Created(revision))
+    }
+
+    pub(super) fn is_absent(&self) -> Compare {
+        self.created_before(1)
+    }
+
+    pub(super) fn created_at(&self, revision: i64) -> Compare {
+        self.compare(EQUAL, CREATE, Operand::Created(revision))
+    }
+
+    pub(super) fn modified_at(&self, revision: i64) -> Compare {
+        self.compare(EQUAL, MOD, Operand::Modified(revision))
+    }
+
+    fn compare(&self, relation: i32, target: i32, operand: Operand) -> Compare {
+        Compare {
+            relation,
+            target,
+            key: self.key.clone(),
+            operand: Some(operand),
+            end: self.end.clone(),
+        }
+    }
+}
+
+const EQUAL: i32 = 0;
+const LESS: i32 = 2;
+const CREATE: i32 = 1;
+const MOD: i32 = 2;
+
+#[derive(Clone, Message)]
+pub(super) struct Range {
+    #[prost(bytes, tag = "1")]
+    pub(super) key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub(super) end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub(super) limit: i64,
+    #[prost(int32, tag = "5")]
+    pub(super) sort_order: i32,
+    #[prost(int32, tag = "6")]
+    pub(super) sort_target: i32,
+    #[prost(int64, tag = "13")]
+    pub(super) max_create_revision: i64,
+}
+
+impl Range {
+    const ASCENDING: i32 = 1;
+    const DESCENDING: i32 = 2;
+    const BY_CREATION: i32 = 2;
+
+    pub(super) fn oldest(self, limit: i64) -> Self {
+        Self { limit, sort_order: Self::ASCENDING, sort_target: Self::BY_CREATION, ..self }
+    }
+
+    pub(super) fn newest(self, limit: i64) -> Self {
+        Self { limit, sort_order: Self::DESCENDING, sort_target: Self::BY_CREATION, ..self }
+    }
+}
+
+#[derive(Clone, Message)]
+pub(super) struct RangeReply {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
+    #[prost(message, repeated, tag = "2")]
+    pub(super) found: Vec<KeyValue>,
+    #[prost(bool, tag = "3")]
+    pub(super) more: bool,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Put {
+    #[prost(bytes, tag = "1")]
+    pub(super) key: Vec<u8>,
+    #[prost(bytes, tag = "2")]
+    pub(super) value: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub(super) lease: i64,
+    /// Keeps the key's lease. Without it, a put with no lease makes the key permanent.
+    #[prost(bool, tag = "6")]
+    pub(super) ignore_lease: bool,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Compare {
+    #[prost(int32, tag = "1")]
+    relation: i32,
+    #[prost(int32, tag = "2")]
+    target: i32,
+    #[prost(bytes, tag = "3")]
+    key: Vec<u8>,
+    #[prost(oneof = "Operand", tags = "5, 6")]
+    operand: Option<Operand>,
+    #[prost(bytes, tag = "64")]
+    end: Vec<u8>,
+}
+
+#[derive(Clone, Oneof)]
+enum Operand {
+    #[prost(int64, tag = "5")]
+    Created(i64),
+    #[prost(int64, tag = "6")]
+    Modified(i64),
+}
+
+/// A step of a transaction, with exactly one field set.
+#[derive(Clone, Message)]
+pub(super) struct Step {
+    #[prost(message, optional, tag = "1")]
+    range: Option<Range>,
+    #[prost(message, optional, tag = "2")]
+    put: Option<Put>,
+    #[prost(message, optional, tag = "3")]
+    delete: Option<Span>,
+}
+
+impl Step {
+    pub(super) fn get(range: Range) -> Self {
+        Self { range: Some(range), ..Self::default() }
+    }
+
+    pub(super) fn put(put: Put) -> Self {
+        Self { put: Some(put), ..Self::default() }
+    }
+
+    pub(super) fn delete(span: Span) -> Self {
+        Self { delete: Some(span), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Message)]
+pub(super) struct StepReply {
+    #[prost(message, optional, tag = "1")]
+    range: Option<RangeReply>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Txn {
+    #[prost(message, repeated, tag = "1")]
+    pub(super) when: Vec<Compare>,
+    #[prost(message, repeated, tag = "2")]
+    pub(super) then: Vec<Step>,
+    #[prost(message, repeated, tag = "3")]
+    pub(super) otherwise: Vec<Step>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct TxnReply {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
+    #[prost(bool, tag = "2")]
+    pub(super) succeeded: bool,
+    #[prost(message, repeated, tag = "3")]
+    steps: Vec<StepReply>,
+}
+
+impl TxnReply {
+    /// What the first `N` range steps found.
+    pub(super) fn found<const N: usize>(self) -> [Vec<KeyValue>; N] {
+        let mut ranges = self.steps.into_iter().filter_map(|step| step.range);
+        std::array::from_fn(|_| ranges.next().unwrap_or_default().found)
+    }
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Grant {
+    #[prost(int64, tag = "1")]
+    pub(super) ttl: i64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct KeepAlive {
+    #[prost(int64, tag = "1")]
+    pub(super) id: i64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct LeaseReply {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
+    #[prost(int64, tag = "2")]
+    pub(super) id: i64,
+    /// Seconds. Zero means that the lease has ended.
+    #[prost(int64, tag = "3")]
+    pub(super) ttl: i64,
+}
+
+#[derive(Clone, Message)]
+#[prost(skip_debug)]
+pub(super) struct Authenticate {
+    #[prost(string, tag = "1")]
+    pub(super) user: String,
+    #[prost(string, tag = "2")]
+    pub(super) password: String,
+}
+
+#[derive(Clone, Message)]
+#[prost(skip_debug)]
+pub(super) struct AuthenticateReply {
+    #[prost(string, tag = "2")]
+    pub(super) token: String,
+}
+
+/// A request on a watch stream, with exactly one field set.
+#[derive(Clone, Message)]
+pub(super) struct WatchRequest {
+    #[prost(message, optional, tag = "1")]
+    pub(super) create: Option<CreateWatch>,
+    #[prost(message, optional, tag = "2")]
+    pub(super) cancel: Option<CancelWatch>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct CreateWatch {
+    #[prost(bytes, tag = "1")]
+    pub(super) key: Vec<u8>,
+    #[prost(int64, tag = "7")]
+    pub(super) id: i64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct CancelWatch {
+    #[prost(int64, tag = "1")]
+    pub(super) id: i64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct WatchReply {
+    #[prost(message, required, tag = "1")]
+    pub(super) header: Header,
+    #[prost(int64, tag = "2")]
+    pub(super) id: i64,
+    #[prost(bool, tag = "3")]
+    pub(super) created: bool,
+    #[prost(bool, tag = "4")]
+    pub(super) canceled: bool,
+}
