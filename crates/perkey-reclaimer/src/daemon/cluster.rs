@@ -1,0 +1,81 @@
+//! What the watch has shown of the Nodes. It may lag, so it can excuse a peer but never condemn
+//! one.
+
+use std::collections::BTreeMap;
+
+use crate::kubernetes::{Change, Node, Reach};
+
+#[derive(Debug)]
+pub(super) struct Cluster {
+    nodes: BTreeMap<String, Reach>,
+    my_node: String,
+    /// The UID that my Node had when it was first seen. Absent until then.
+    my_uid: Option<String>,
+    /// Whether it still had that UID when it was last seen.
+    same_uid: bool,
+}
+
+impl Cluster {
+    pub(super) fn new(my_node: String) -> Self {
+        Self { nodes: BTreeMap::new(), my_node, my_uid: None, same_uid: false }
+    }
+
+    pub(super) fn has(&self, node: &str) -> bool {
+        self.nodes.contains_key(node)
+    }
+
+    /// In the order of the Nodes' names.
+    pub(super) fn reaches(&self) -> impl Iterator<Item = Reach> {
+        self.nodes.values().copied()
+    }
+
+    /// Whether my Node has existed ever since it was first seen, so that nobody can have taken this
+    /// peer for dead. Absent if it has never been seen.
+    pub(super) fn my_node_lasts(&self) -> Option<bool> {
+        self.my_uid.is_some().then(|| self.same_uid && self.has(&self.my_node))
+    }
+
+    /// Returns the name of a deleted Node.
+    pub(super) fn apply(&mut self, change: Change) -> Option<String> {
+        match change {
+            Change::Present(Node { name, uid, reach }) => {
+                if name == self.my_node {
+                    self.same_uid = *self.my_uid.get_or_insert_with(|| uid.clone()) == uid;
+                }
+                self.nodes.insert(name, reach);
+                None
+            }
+            Change::Deleted(name) => {
+                self.nodes.remove(&name);
+                Some(name)
+            }
+        }
+    }
+
+    /// Starts over from a full list, and returns the names of the Nodes that have gone meanwhile.
+    pub(super) fn replace(&mut self, nodes: Vec<Node>) -> Vec<String> {
+        let before = std::mem::take(&mut self.nodes);
+        for node in nodes {
+            self.apply(Change::Present(node));
+        }
+        before.into_keys().filter(|name| !self.has(name)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(name: &str, uid: &str) -> Node {
+        Node { name: name.to_owned(), uid: uid.to_owned(), reach: Reach::Unknown }
+    }
+
+    #[test]
+    fn new_list_shows_what_the_watch_missed() {
+        let mut cluster = Cluster::new("mine".to_owned());
+        assert!(cluster.replace(vec![node("mine", "1"), node("other", "2")]).is_empty());
+        assert_eq!(cluster.my_node_lasts(), Some(true));
+        assert_eq!(cluster.replace(vec![node("mine", "3")]), ["other"]);
+        assert_eq!(cluster.my_node_lasts(), Some(false));
+    }
+}

@@ -1,0 +1,53 @@
+//! `-reclaim -dry-run`: the plan of a pass, as a table.
+
+use anyhow::Result;
+
+use crate::driver::Driver;
+use crate::ledger::{Annotations, Ledger};
+use crate::logging::printable;
+use crate::protocol::Plan;
+
+/// Only reads. It does not even create the ConfigMap.
+pub(crate) async fn table(driver: &Driver) -> Result<String> {
+    let me = &driver.me;
+    let stored = match driver.api.read().await? {
+        Some(snapshot) => snapshot.ledger()?,
+        None => Ledger::decode(&Annotations::new())?,
+    };
+    let mut ledger = stored.clone();
+    let registers = ledger.register(me);
+    let missing = driver.missing_nodes(&ledger, |_| false).await?;
+    let router = if Plan::needs_router(me, &ledger, &missing) {
+        Some(driver.router.view().await?)
+    } else {
+        None
+    };
+    let plan = Plan::new(me, &ledger, &missing, router.as_ref());
+
+    let action = |peer: &str| match (plan.dead.get(peer), &plan.obstacle) {
+        _ if peer == me.peer && registers => "register".to_owned(),
+        (Some(verdict), None) => verdict.to_string(),
+        (None, None) if plan.void.contains(peer) => "drop the claim".to_owned(),
+        (None, _) if peer == me.peer => "keep: this peer".to_owned(),
+        (Some(_), Some(obstacle)) => format!("wait: {obstacle}"),
+        (None, Some(obstacle)) if plan.void.contains(peer) => format!("wait: {obstacle}"),
+        (None, _) => "keep: its Node exists".to_owned(),
+    };
+    let listed = ledger.entries.iter().map(|entry| (&*entry.peer, &*entry.node));
+    let unlisted =
+        ledger.claims.keys().filter(|peer| !ledger.lists(peer)).map(|peer| (&**peer, "-"));
+    let mut rows = vec![["PEER", "NODE", "CLAIM", "ACTION"].map(str::to_owned)];
+    for (peer, node) in listed.chain(unlisted) {
+        rows.push([peer, node, stored.holder(peer).unwrap_or("-"), &action(peer)].map(printable));
+    }
+
+    // The bound keeps one absurd name from widening every row.
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(64)
+    };
+    let (a, b, c) = (width(0), width(1), width(2));
+    Ok(rows
+        .iter()
+        .map(|[peer, node, claim, action]| format!("{peer:a$}  {node:b$}  {claim:c$}  {action}\n"))
+        .collect())
+}

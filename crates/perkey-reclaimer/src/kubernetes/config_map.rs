@@ -1,0 +1,81 @@
+//! The ConfigMap that holds the ledger.
+
+use anyhow::{Context, Result};
+use http::{Method, StatusCode};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{Api, Call, is_refusal};
+use crate::ledger::{Annotations, Ledger};
+
+const READ: &str = "/api/v1/namespaces/kube-system/configmaps/weave-net";
+const CREATE: &str =
+    "/api/v1/namespaces/kube-system/configmaps?fieldManager=kube-peers.weave.works";
+const UPDATE: &str =
+    "/api/v1/namespaces/kube-system/configmaps/weave-net?fieldManager=kube-peers.weave.works";
+
+/// One version of the ConfigMap. RBAC allows no patch, so all of it is kept, to be written back.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Snapshot {
+    metadata: Metadata,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    uid: String,
+    /// Required, because a write without it would be unconditional.
+    resource_version: String,
+    #[serde(default)]
+    annotations: Annotations,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Snapshot {
+    pub(crate) fn uid(&self) -> &str {
+        &self.metadata.uid
+    }
+
+    pub(crate) fn ledger(&self) -> Result<Ledger> {
+        Ledger::decode(&self.metadata.annotations).context("ConfigMap kube-system/weave-net")
+    }
+}
+
+impl Api {
+    pub(crate) async fn read(&self) -> Result<Option<Snapshot>> {
+        match self.call(Call::get(READ)).await {
+            Err(error) if is_refusal(&error, StatusCode::NOT_FOUND) => Ok(None),
+            reply => reply.map(Some),
+        }
+    }
+
+    pub(crate) async fn read_or_create(&self) -> Result<Snapshot> {
+        if let Some(snapshot) = self.read().await? {
+            return Ok(snapshot);
+        }
+        let empty =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "weave-net"}});
+        match self.call(Call::write(Method::POST, CREATE, &empty)).await {
+            Err(error) if is_refusal(&error, StatusCode::CONFLICT) => {
+                self.call(Call::get(READ)).await
+            }
+            reply => reply,
+        }
+    }
+
+    /// Stores `ledger`, or returns false if the ConfigMap has changed since `base` was read.
+    pub(crate) async fn write(&self, mut base: Snapshot, ledger: &Ledger) -> Result<bool> {
+        ledger.encode(&base.ledger()?, &mut base.metadata.annotations);
+        match self
+            .call::<IgnoredAny>(Call::write(Method::PUT, UPDATE, &serde_json::to_value(base)?))
+            .await
+        {
+            Err(error) if is_refusal(&error, StatusCode::CONFLICT) => Ok(false),
+            reply => reply.map(|_| true),
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! The claim protocol, as a state machine that does no I/O and reads no clock.
+//!
+//! A [`Pass`] names its next [`Request`] and is advanced with the [`Reply`]. It goes round one
+//! loop:
+//!
+//! 1. Look: read the ledger, then the Nodes, then the router, and make a [`Plan`].
+//! 2. If that look shows claims of mine on dead peers, take those over, then unlist them and drop
+//!    the claims in one write.
+//! 3. Otherwise claim what can be claimed in one write, and look again.
+//!
+//! Only a look that began after the claim was stored can lead to a takeover. That is the re-check,
+//! and it makes resuming after a crash the ordinary path. A pass may be dropped at any point, which
+//! is how every error is handled.
+//!
+//! A live peer never gives up a claim while the claimed peer is listed, because it cannot know
+//! whether it sent the takeover before a crash.
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::mem;
+
+pub(crate) use self::plan::{Names, Obstacle, Plan, RouterView, Verdict};
+use crate::ledger::{Entry, Ledger};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Request<'a> {
+    Read,
+    /// Store this, unless the ConfigMap has changed since the pass last read it.
+    Write(&'a Ledger),
+    /// Say which of the Nodes that this names do not exist. To leave one out is safe; to name one
+    /// wrongly is not.
+    FindMissing(&'a Ledger),
+    AskRouter,
+    TakeOver(&'a str),
+    /// The pass is over, and this is what it left undone.
+    Stop(&'a Plan),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reply {
+    Ledger(Ledger),
+    Written,
+    Conflict,
+    Missing(Names),
+    Router(RouterView),
+    Taken {
+        addresses: u64,
+    },
+    /// The takeover failed, and may or may not have happened.
+    Failed,
+}
+
+/// Something that an operator would want in the log.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Note {
+    Registered,
+    Claimed(Names),
+    Freed(Names),
+    Dropped(String, Doubt),
+    Finished(Names),
+}
+
+/// Why a claimed peer is not carried to the end.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Doubt {
+    Unlisted,
+    ClaimLost,
+    Alive,
+    Reached,
+    Blocked(Obstacle),
+    /// The router answered the takeover with success, but its ring does not bear that out.
+    NotTaken,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Pass {
+    me: Entry,
+    may_register: bool,
+    state: State,
+}
+
+/// In the first three states, `claimed` is what the write before this look claimed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum State {
+    Reading {
+        claimed: Names,
+    },
+    FindingMissing {
+        claimed: Names,
+        ledger: Ledger,
+    },
+    AskingRouter {
+        claimed: Names,
+        ledger: Ledger,
+        missing: Names,
+    },
+    Registering {
+        ledger: Ledger,
+    },
+    Claiming {
+        ledger: Ledger,
+        claimed: Names,
+        freed: Names,
+    },
+    /// `peer` is being taken over, and `rest` come after it.
+    TakingOver {
+        ledger: Ledger,
+        peer: String,
+        rest: Names,
+        work: Work,
+    },
+    Confirming {
+        ledger: Ledger,
+        work: Work,
+    },
+    Finishing {
+        ledger: Ledger,
+        work: Work,
+    },
+    Rereading {
+        work: Work,
+    },
+    Stopped(Plan),
+}
+
+/// The takeovers that follow one look.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Work {
+    /// That look's plan, less the peers that have been taken over.
+    plan: Plan,
+    taken: Names,
+    /// Those for which the router reported no addresses, as it also does when it has lost its ring.
+    unconfirmed: Names,
+}
+
+impl State {
+    fn start() -> Self {
+        Self::Reading { claimed: Names::new() }
+    }
+}
+
+impl Pass {
+    pub(crate) fn new(me: Entry, may_register: bool) -> Self {
+        Self { me, may_register, state: State::start() }
+    }
+
+    pub(crate) fn request(&self) -> Request<'_> {
+        match &self.state {
+            State::Reading { .. } | State::Rereading { .. } => Request::Read,
+            State::FindingMissing { ledger, .. } => Request::FindMissing(ledger),
+            State::AskingRouter { .. } | State::Confirming { .. } => Request::AskRouter,
+            State::Registering { ledger }
+            | State::Claiming { ledger, .. }
+            | State::Finishing { ledger, .. } => Request::Write(ledger),
+            State::TakingOver { peer, .. } => Request::TakeOver(peer),
+            State::Stopped(plan) => Request::Stop(plan),
+        }
+    }
+
+    /// # Panics
+    ///
+    /// If `reply` is not an answer to [`Self::request`].
+    pub(crate) fn advance(&mut self, reply: Reply) -> Vec<Note> {
+        let mut notes = Vec::new();
+        self.state = match (mem::replace(&mut self.state, State::start()), reply) {
+            (State::Reading { claimed }, Reply::Ledger(mut ledger)) => {
+                // Never straight after claiming: whoever unlisted me since then took me for dead.
+                if self.may_register && claimed.is_empty() && ledger.register(&self.me) {
+                    State::Registering { ledger }
+                } else {
+                    State::FindingMissing { claimed, ledger }
+                }
+            }
+            (State::Registering { .. }, Reply::Written) => {
+                notes.push(Note::Registered);
+                State::start()
+            }
+            (State::FindingMissing { claimed, ledger }, Reply::Missing(missing)) => {
+                if Plan::needs_router(&self.me, &ledger, &missing) {
+                    State::AskingRouter { claimed, ledger, missing }
+                } else {
+                    let plan = Plan::new(&self.me, &ledger, &missing, None);
+                    self.decide(plan, ledger, claimed, &mut notes)
+                }
+            }
+            (State::AskingRouter { claimed, ledger, missing }, Reply::Router(router)) => {
+                let plan = Plan::new(&self.me, &ledger, &missing, Some(&router));
+                self.decide(plan, ledger, claimed, &mut notes)
+            }
+            (State::Claiming { claimed, freed, .. }, Reply::Written) => {
+                notes.extend((!freed.is_empty()).then_some(Note::Freed(freed)));
+                notes.extend((!claimed.is_empty()).then(|| Note::Claimed(claimed.clone())));
+                State::Reading { claimed }
+            }
+            (State::Registering { .. } | State::Claiming { .. }, Reply::Conflict) => State::start(),
+            (State::TakingOver { ledger, peer, rest, mut work }, Reply::Taken { addresses }) => {
+                if addresses == 0 {
+                    work.unconfirmed.insert(peer);
+                } else {
+                    work.accept(peer);
+                }
+                self.take_over(ledger, rest, work, &mut notes)
+            }
+            (State::TakingOver { ledger, rest, work, .. }, Reply::Failed) => {
+                self.take_over(ledger, rest, work, &mut notes)
+            }
+            (State::Confirming { ledger, mut work }, Reply::Router(router)) => {
+                for peer in mem::take(&mut work.unconfirmed) {
+                    if router.owners.as_ref().is_some_and(|owners| !owners.contains(&peer)) {
+                        work.accept(peer);
+                    } else {
+                        notes.push(Note::Dropped(peer, Doubt::NotTaken));
+                    }
+                }
+                self.finish(ledger, work, &mut notes)
+            }
+            (State::Finishing { work, .. }, Reply::Written) => {
+                notes.push(Note::Finished(work.taken));
+                after_work(work.plan)
+            }
+            (State::Finishing { work, .. }, Reply::Conflict) => State::Rereading { work },
+            (State::Rereading { work }, Reply::Ledger(ledger)) => {
+                self.finish(ledger, work, &mut notes)
+            }
+            (state, reply) => unreachable!("{reply:?} is no answer in {state:?}"),
+        };
+        notes
+    }
+
+    fn decide(
+        &self,
+        plan: Plan,
+        mut ledger: Ledger,
+        claimed: Names,
+        notes: &mut Vec<Note>,
+    ) -> State {
+        for peer in claimed {
+            let doubt = self.doubt_about_claim(&ledger, &peer).or(
+                match (plan.dead.get(&peer), &plan.obstacle) {
+                    (None, _) => Some(Doubt::Alive),
+                    (Some(Verdict::Reached), _) => Some(Doubt::Reached),
+                    (_, obstacle) => obstacle.clone().map(Doubt::Blocked),
+                },
+            );
+            notes.extend(doubt.map(|doubt| Note::Dropped(peer, doubt)));
+        }
+        if plan.obstacle.is_some() {
+            return State::Stopped(plan);
+        }
+
+        let mine: Names = plan.peers(&Verdict::TakeOver).cloned().collect();
+        if !mine.is_empty() {
+            return self.take_over(
+                ledger,
+                mine,
+                Work { plan, taken: Names::new(), unconfirmed: Names::new() },
+                notes,
+            );
+        }
+
+        let claimed = plan.batch(ledger.room);
+        if claimed.is_empty() && plan.void.is_empty() {
+            return State::Stopped(plan);
+        }
+        ledger.claims.retain(|peer, _| !plan.void.contains(peer));
+        ledger.claims.extend(claimed.iter().map(|peer| (peer.clone(), self.me.peer.clone())));
+        State::Claiming { ledger, claimed, freed: plan.void }
+    }
+
+    fn take_over(
+        &self,
+        ledger: Ledger,
+        mut rest: Names,
+        work: Work,
+        notes: &mut Vec<Note>,
+    ) -> State {
+        match rest.pop_first() {
+            Some(peer) => State::TakingOver { ledger, peer, rest, work },
+            None if work.unconfirmed.is_empty() => self.finish(ledger, work, notes),
+            None => State::Confirming { ledger, work },
+        }
+    }
+
+    /// A peer that was taken over is unlisted even if it has come back, so that its pod discards
+    /// its database.
+    fn finish(&self, mut ledger: Ledger, mut work: Work, notes: &mut Vec<Note>) -> State {
+        for peer in mem::take(&mut work.taken) {
+            if let Some(doubt) = self.doubt_about_claim(&ledger, &peer) {
+                notes.push(Note::Dropped(peer, doubt));
+            } else {
+                ledger.remove(&peer);
+                work.taken.insert(peer);
+            }
+        }
+        if work.taken.is_empty() {
+            after_work(work.plan)
+        } else {
+            State::Finishing { ledger, work }
+        }
+    }
+
+    fn doubt_about_claim(&self, ledger: &Ledger, peer: &str) -> Option<Doubt> {
+        if !ledger.lists(peer) {
+            Some(Doubt::Unlisted)
+        } else if ledger.holder(peer) != Some(&self.me.peer) {
+            Some(Doubt::ClaimLost)
+        } else {
+            None
+        }
+    }
+}
+
+impl Work {
+    fn accept(&mut self, peer: String) {
+        self.plan.dead.remove(&peer);
+        self.taken.insert(peer);
+    }
+}
+
+/// Goes round again if there is more to write. A failed takeover ends the pass, so that the caller
+/// can back off.
+fn after_work(plan: Plan) -> State {
+    let failed = plan.peers(&Verdict::TakeOver).next().is_some();
+    let more = plan.peers(&Verdict::Claim).next().is_some() || !plan.void.is_empty();
+    if more && !failed { State::start() } else { State::Stopped(plan) }
+}

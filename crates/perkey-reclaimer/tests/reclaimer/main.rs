@@ -1,0 +1,9 @@
+//! Runs the built program against a real API server and test routers.
+
+#![allow(clippy::unwrap_used)]
+
+mod daemon;
+mod launch;
+mod reclaim;
+mod rig;
+mod usage;
