@@ -74,7 +74,10 @@ fn peak_mib(daemons: &[Process]) -> f64 {
 
 /// The 50 images that a kubelet reports, which are most of a real Node.
 fn images() -> Value {
-    let image = |n| json!({"names": [format!("images.test/app-{n}@sha256:{n:064}"), format!("images.test/app-{n}:v1")]});
+    let image = |n| {
+        let name = format!("images.test/app-{n}");
+        json!({"names": [format!("{name}@sha256:{n:064}"), format!("{name}:v1")]})
+    };
     json!({"images": Vec::from_iter((0..50).map(image))})
 }
 

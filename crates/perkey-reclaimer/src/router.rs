@@ -70,7 +70,7 @@ impl Router {
     pub(crate) fn from_environment() -> Result<Self> {
         let setting = std::env::var_os("WEAVE_HTTP_ADDR").unwrap_or_default();
         let (address, url) = setting.to_str().and_then(parse_address).with_context(|| {
-            format!("WEAVE_HTTP_ADDR is {setting:?}, but should be host:port, host, :port or [IPv6]:port")
+            format!("WEAVE_HTTP_ADDR is {setting:?}, not host:port, host, :port or [IPv6]:port")
         })?;
         let proxy = proxy::for_target(&url)?;
         ensure!(

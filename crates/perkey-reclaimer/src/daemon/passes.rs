@@ -105,7 +105,8 @@ impl Daemon {
             if now - since >= PATIENCE.min(self.interval) {
                 let age = (now - since).as_secs();
                 warn!(
-                    "{holder} has left its claim on the dead peer {peer} unfinished for {age} s; restart its pod"
+                    "{holder} has left its claim on the dead peer {peer} unfinished for \
+                     {age} s; restart its pod"
                 );
             }
             memory.held_since.insert(claim, since);
@@ -125,7 +126,8 @@ impl Daemon {
                 () = self.pass_wanted.notified() => {}
                 () = sleep_until(due) => return,
                 () = sleep_until(poll.unwrap_or(due)), if poll.is_some() => {
-                    let router = self.driver.router.view().await.inspect_err(|error| debug!("{error:#}"));
+                    let router = self.driver.router.view().await;
+                    let router = router.inspect_err(|error| debug!("{error:#}"));
                     if router.is_ok_and(|router| memory.undone.is_unblocked_by(&router)) {
                         self.schedule.borrow_mut().retry_after(Instant::now());
                         poll = None;

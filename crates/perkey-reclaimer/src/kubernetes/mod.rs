@@ -5,7 +5,7 @@ mod nodes;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::{Method, Request, StatusCode, header};
 use kube::client::Body;
 use kube::config::{Config, KubeConfigOptions};
@@ -71,7 +71,8 @@ impl Api {
         } else {
             ensure!(
                 is_set("KUBERNETES_SERVICE_HOST") && is_set("KUBERNETES_SERVICE_PORT"),
-                "KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not both set; outside a pod, set KUBECONFIG"
+                "KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT are not both set; \
+                 outside a pod, set KUBECONFIG"
             );
             let mut config = Config::incluster().context("cannot use the pod's service account")?;
             config.proxy_url = proxy::for_target(&config.cluster_url)?.map(|proxy| proxy.url);
@@ -79,6 +80,16 @@ impl Api {
         };
         if proxy::is_local(&config.cluster_url) {
             config.proxy_url = None;
+        }
+        match config.proxy_url.as_ref().map(http::Uri::scheme_str) {
+            None | Some(Some("http" | "https")) => {}
+            Some(None) => {
+                config.proxy_url = proxy::for_target(&config.cluster_url)?.map(|proxy| proxy.url)
+            }
+            // The client's own message would quote the URL, and so a password.
+            Some(Some(scheme)) => {
+                bail!("a {scheme} proxy is not supported; use an HTTP one or NO_PROXY")
+            }
         }
         // Its retries would outlast the time-out, and so hide the server's own account of what is
         // wrong.

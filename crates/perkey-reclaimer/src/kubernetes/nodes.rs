@@ -187,7 +187,8 @@ impl Api {
         mut report: impl FnMut(Change),
     ) -> Result<()> {
         let path = format!(
-            "/api/v1/nodes?watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
+            "/api/v1/nodes?watch=true&allowWatchBookmarks=true\
+             &timeoutSeconds={}&resourceVersion={}",
             fastrand::u32(300..600),
             escape(version),
         );

@@ -39,10 +39,12 @@ impl fmt::Display for Obstacle {
             Self::NoRing => f.write_str("the router has no ring yet"),
             Self::NoNode => f.write_str("the Node that -node-name names does not exist"),
             Self::Unlisted => f.write_str(
-                "this peer was unlisted after its Node was deleted, so its addresses may have a new owner; \
-                 restart this pod, which then starts from an empty database",
+                "this peer was unlisted after its Node was deleted, so its addresses may have a \
+                 new owner; restart this pod, which then starts from an empty database",
             ),
-            Self::OtherRouter(name) => write!(f, "the router is called {name}, which is not what -peer-name says"),
+            Self::OtherRouter(name) => {
+                write!(f, "the router is {name}, which is not what -peer-name says")
+            }
         }
     }
 }

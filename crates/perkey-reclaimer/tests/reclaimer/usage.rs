@@ -29,7 +29,8 @@ fn help_exits_0_a_bad_flag_2_and_a_bad_log_level_1() {
 
 #[test]
 fn error_in_check_peer_new_never_exits_0() {
-    let bad_list = r#"{"metadata":{"uid":"u","resourceVersion":"1","annotations":{"kube-peers.weave.works/peers":""}}}"#;
+    let bad_list = r#"{"metadata":{"uid":"u","resourceVersion":"1",
+        "annotations":{"kube-peers.weave.works/peers":""}}}"#;
     for reply in [
         (403, "no"),
         (404, ""),

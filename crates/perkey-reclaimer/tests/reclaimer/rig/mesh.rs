@@ -101,7 +101,11 @@ impl Mesh {
         });
         json!({
             "Ready": true,
-            "Router": {"Name": router, "Targets": self.targets.get(router), "Peers": or_null(peers.collect())},
+            "Router": {
+                "Name": router,
+                "Targets": self.targets.get(router),
+                "Peers": or_null(peers.collect()),
+            },
             "IPAM": {"Entries": or_null(entries.collect())},
         })
     }
