@@ -42,7 +42,7 @@
       register: listener
 
     - name: Create a health monitor
-      cloudscale_ch.cloud.load_balancer_health_monitor: &monitor
+      cloudscale_ch.cloud.load_balancer_health_monitor:
         pool: "{{ pool.uuid }}"
         type: http
         http: {url_path: /livez}
@@ -74,7 +74,7 @@
 
     - name: Change one HTTP option of the monitor
       cloudscale_ch.cloud.load_balancer_health_monitor:
-        <<: *monitor
+        uuid: "{{ monitor.uuid }}"
         http: {method: HEAD}
       register: result
       failed_when: result.http.method != 'HEAD' or result.http.url_path != '/livez'

@@ -176,6 +176,11 @@ impl Simulator {
         self.state.lock().rules.push(rule);
     }
 
+    /// Makes this the only fault, with no gap for a request to slip through.
+    pub fn replace_faults(&self, rule: Rule) {
+        self.state.lock().rules = vec![rule];
+    }
+
     /// Removes all faults. Requests that are already late still take effect.
     pub fn heal(&self) {
         self.state.lock().rules.clear();

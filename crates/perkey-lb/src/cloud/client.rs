@@ -1,0 +1,237 @@
+//! HTTP to the cloud: the token, time-outs, and what a failure says about the request's effect.
+
+use std::env::{self, VarError};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use reqwest::{Method, Url, redirect};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::fence::{Fence, NotLeader};
+use crate::metrics::Metrics;
+use crate::text::{printable, with_causes};
+
+const DEFAULT_URL: &str = "https://api.cloudscale.ch/";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
+const REPLY_LIMIT: usize = 128 << 20;
+/// How often a request that was turned away is sent again, and the longest wait for that.
+const RESENDS: usize = 2;
+const RESEND_WAIT_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{method} /v1/{path}: {cause}")]
+pub(crate) struct Error {
+    method: Method,
+    path: String,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(transparent)]
+    NotLeader(#[from] NotLeader),
+    #[error("cannot connect: {0}")]
+    Connect(String),
+    #[error("no usable reply: {0}")]
+    NoReply(String),
+    /// The API's own 404. That of a gateway in front of it is a `Status`, and proves nothing.
+    #[error("not found")]
+    NotFound,
+    #[error("status {0}: {1}")]
+    Status(u16, String),
+}
+
+impl Error {
+    /// Whether the request is certain to have had no effect.
+    pub(crate) fn had_no_effect(&self) -> bool {
+        match self.cause {
+            Cause::NotLeader(_) | Cause::Connect(_) | Cause::NotFound => true,
+            Cause::NoReply(_) => false,
+            Cause::Status(status, _) => {
+                (400..500).contains(&status) && !matches!(status, 408 | 499)
+            }
+        }
+    }
+
+    /// The API's reason, if it rejected what was asked.
+    pub(crate) fn rejection(&self) -> Option<&str> {
+        if let Cause::Status(400 | 409, reason) = &self.cause { Some(reason) } else { None }
+    }
+}
+
+/// Deliberately not `Debug`: it holds the token.
+#[derive(Clone)]
+pub(crate) struct Client {
+    http: reqwest::Client,
+    /// Ends in `/v1/`.
+    base: String,
+    token: String,
+    authorization: HeaderValue,
+    metrics: Arc<Metrics>,
+}
+
+fn variable(name: &str) -> anyhow::Result<Option<String>> {
+    match env::var(name) {
+        Ok(value) => Ok(Some(value)),
+        Err(VarError::NotPresent) => Ok(None),
+        Err(VarError::NotUnicode(_)) => bail!("{name} is not UTF-8"),
+    }
+}
+
+fn root_url(text: &str) -> anyhow::Result<Url> {
+    let url = Url::parse(text)?;
+    ensure!(matches!(url.scheme(), "http" | "https"), "it must start with https:// or http://");
+    ensure!(
+        url.username().is_empty() && url.password().is_none(),
+        "it must hold no user or password"
+    );
+    ensure!(url.query().is_none() && url.fragment().is_none(), "it must have no query or fragment");
+    ensure!(
+        !url.path().trim_end_matches('/').ends_with("/v1"),
+        "give the root of the API, without /v1"
+    );
+    Ok(url)
+}
+
+impl Client {
+    pub(crate) fn from_environment(metrics: Arc<Metrics>) -> anyhow::Result<Self> {
+        let token = variable("CLOUDSCALE_ACCESS_TOKEN")?.unwrap_or_default().trim().to_owned();
+        ensure!(
+            !token.is_empty(),
+            "set CLOUDSCALE_ACCESS_TOKEN to an API token of the cluster's project"
+        );
+        let mut authorization = HeaderValue::try_from(format!("Bearer {token}"))
+            .context("CLOUDSCALE_ACCESS_TOKEN holds characters that no token has")?;
+        authorization.set_sensitive(true);
+        let url = root_url(variable("CLOUDSCALE_API_URL")?.as_deref().unwrap_or(DEFAULT_URL))
+            .context("CLOUDSCALE_API_URL is not valid")?;
+        let timeout = variable("CLOUDSCALE_API_TIMEOUT")?.map_or(DEFAULT_TIMEOUT, |text| match text.parse::<u32>() {
+            Ok(seconds @ 1..) => Duration::from_secs(seconds.into()),
+            _ => {
+                tracing::warn!("CLOUDSCALE_API_TIMEOUT is not a positive number of seconds; using {DEFAULT_TIMEOUT:?}");
+                DEFAULT_TIMEOUT
+            }
+        });
+        let mut builder = reqwest::Client::builder()
+            .user_agent(concat!("perkey-lb/", env!("CARGO_PKG_VERSION")))
+            .timeout(timeout)
+            // Shorter than the whole, so that a host that is down is known not to have seen the request.
+            .connect_timeout(timeout / 2)
+            .retry(reqwest::retry::never())
+            .redirect(redirect::Policy::none());
+        if url.scheme() == "http" {
+            // A proxy would see the token. Through TLS it only tunnels.
+            builder = builder.no_proxy().tls_certs_only([]);
+            let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+            if host != "localhost" && !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()) {
+                tracing::warn!(
+                    "CLOUDSCALE_API_URL is not https, so the token travels in the clear"
+                );
+            }
+        }
+        let http = builder.build().context("cannot set up TLS for the cloud's API")?;
+        let base = format!("{}/v1/", url.as_str().trim_end_matches('/'));
+        Ok(Self { http, base, token, authorization, metrics })
+    }
+
+    pub(super) async fn send<T: DeserializeOwned>(
+        &self,
+        fence: &Fence,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<T, Error> {
+        let reply = self.exchange(fence, &method, path, body).await.and_then(|bytes| {
+            let bytes = if bytes.is_empty() { b"null" } else { bytes.as_slice() };
+            serde_json::from_slice(bytes)
+                .map_err(|error| Cause::NoReply(self.redact(&error.to_string())))
+        });
+        reply.map_err(|cause| Error { method, path: path.to_owned(), cause })
+    }
+
+    async fn exchange(
+        &self,
+        fence: &Fence,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Vec<u8>, Cause> {
+        let mut resends = 0..RESENDS;
+        loop {
+            let mut request = self.http.request(method.clone(), format!("{}{path}", self.base));
+            request = request.header(AUTHORIZATION, &self.authorization);
+            if let Some(body) = body {
+                request = request.header(CONTENT_TYPE, "application/json").body(body.to_string());
+            }
+            if method != Method::GET {
+                fence.check()?;
+            }
+            let response = request.send().await;
+            self.metrics.count_request(
+                method,
+                response.as_ref().ok().map(|response| response.status().as_u16()),
+            );
+            let response = response.map_err(|error| self.failure(error))?;
+            let status = response.status().as_u16();
+            tracing::debug!(%method, path, status, "cloud request");
+            let asked = response
+                .headers()
+                .get(RETRY_AFTER)
+                .and_then(|value| value.to_str().ok()?.parse().ok());
+            let wait = Duration::from_secs(asked.unwrap_or(1));
+            // A 503 may come from a gateway that has passed a write on.
+            let turned_away =
+                status == 429 || (status == 503 && asked.is_some() && method == Method::GET);
+            if turned_away && wait <= RESEND_WAIT_LIMIT && resends.next().is_some() {
+                tokio::time::sleep(wait).await;
+                continue;
+            }
+            let bytes = self.read(response).await?;
+            return if (200..300).contains(&status) {
+                Ok(bytes)
+            } else {
+                Err(self.refusal(status, &bytes))
+            };
+        }
+    }
+
+    async fn read(&self, mut response: reqwest::Response) -> Result<Vec<u8>, Cause> {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure(error))? {
+            if bytes.len() + chunk.len() > REPLY_LIMIT {
+                return Err(Cause::NoReply(format!("it is larger than {} MiB", REPLY_LIMIT >> 20)));
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok(bytes)
+    }
+
+    fn failure(&self, error: reqwest::Error) -> Cause {
+        let cause = if error.is_connect() { Cause::Connect } else { Cause::NoReply };
+        cause(self.redact(&with_causes(&error.without_url())))
+    }
+
+    fn refusal(&self, status: u16, body: &[u8]) -> Cause {
+        let json: Value = serde_json::from_slice(body).unwrap_or_default();
+        let reason =
+            json["detail"].as_str().map_or_else(|| String::from_utf8_lossy(body), Into::into);
+        let reason = self.redact(&reason);
+        match status {
+            404 if json["detail"].is_string() => Cause::NotFound,
+            401 | 403 => Cause::Status(
+                status,
+                format!("{reason} (is CLOUDSCALE_ACCESS_TOKEN a read/write token?)"),
+            ),
+            _ => Cause::Status(status, reason),
+        }
+    }
+
+    /// An error page may quote the request's headers.
+    fn redact(&self, text: &str) -> String {
+        printable(text.replace(&self.token, "[token]"))
+    }
+}

@@ -1,0 +1,47 @@
+//! One project-wide list, shared between syncs.
+//!
+//! The API cannot filter by parent, so if each Service read the lists for itself, the bytes would grow with the square
+//! of the number of Services.
+
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::Error;
+
+/// How recent a read must be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reads {
+    /// Any that was sent at this time or later. Enough to see that something is there, never that it is not.
+    Since(Instant),
+    /// One that is sent now, for this caller alone.
+    Fresh,
+}
+
+pub(crate) type List<T> = Result<Arc<[T]>, Error>;
+
+/// The last shared read and when it was sent. A failure is shared too, or an outage would be waited out once a Service.
+pub(super) struct Listing<T>(Mutex<Option<(Instant, List<T>)>>);
+
+impl<T> Default for Listing<T> {
+    fn default() -> Self {
+        Self(Mutex::new(None))
+    }
+}
+
+impl<T> Listing<T> {
+    pub(super) async fn get(
+        &self,
+        reads: Reads,
+        fetch: impl Future<Output = Result<Vec<T>, Error>>,
+    ) -> List<T> {
+        let Reads::Since(since) = reads else { return fetch.await.map(Arc::from) };
+        let mut last = self.0.lock().await;
+        if let Some((_, list)) = last.as_ref().filter(|(sent, _)| *sent >= since) {
+            return list.clone();
+        }
+        let sent = Instant::now();
+        last.insert((sent, fetch.await.map(Arc::from))).1.clone()
+    }
+}
