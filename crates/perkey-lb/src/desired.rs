@@ -18,6 +18,9 @@ use crate::service::Identity;
 
 const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
+/// How many Nodes without a server get an event each.
+const NODES_NAMED: usize = 20;
+
 /// Why a Service cannot have what it asks for.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Unfit {
@@ -92,7 +95,11 @@ impl Desired {
         backends: &Backends,
         enforce_source_ranges: bool,
     ) -> Result<Self, Unfit> {
-        let mut warnings = backends.unresolved.clone();
+        let mut warnings = Vec::from_iter(backends.unresolved.iter().take(NODES_NAMED).cloned());
+        if let more @ 1.. = backends.unresolved.len() - warnings.len() {
+            let message = format!("{more} more Nodes have no server and get no member");
+            warnings.push(Warning { reason: "NodeWithoutServer", message });
+        }
         match (backends.zones.is_empty(), warnings.first()) {
             (true, Some(first)) => return Err(Unfit::NoServers(first.message.clone())),
             (true, None) => warnings.push(Warning {

@@ -135,11 +135,11 @@ impl<'a> Sync<'a> {
     async fn record(&mut self, balancer: &Balancer) -> Result<(), Error> {
         let annotations = service::annotations(self.service);
         let mut changes = serde_json::Map::new();
-        let wanted = [
-            ("uuid", &*balancer.uuid.to_string()),
-            ("config-version", "1"),
-            ("zone", &balancer.zone.slug),
-        ];
+        // A zone that is set stays: the Service may be on its way to a new balancer there.
+        let zone =
+            annotations.get("zone").filter(|zone| !zone.is_empty()).unwrap_or(&balancer.zone.slug);
+        let wanted =
+            [("uuid", &*balancer.uuid.to_string()), ("config-version", "1"), ("zone", zone)];
         for (suffix, value) in
             wanted.into_iter().filter(|(suffix, value)| annotations.get(suffix) != Some(value))
         {

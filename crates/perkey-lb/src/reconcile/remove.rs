@@ -7,6 +7,7 @@ use super::{Awaited, Outcome, Sync};
 use crate::annotations::PREFIX;
 use crate::cloud::{Balancer, Reads, Target};
 use crate::error::Error;
+use crate::ownership::Refusal;
 use crate::service::{self, FINALIZER, INTENT};
 
 impl Sync<'_> {
@@ -52,7 +53,13 @@ impl Sync<'_> {
             json!({ "metadata": { "finalizers": finalizers, "annotations": { INTENT: null } } }),
         )
         .await?;
-        self.note("DeletedLoadBalancer", "the Service has no balancer any more".into()).await;
+        let message = match standing.balancer {
+            Err(Refusal::Foreign(uuid, owner)) => {
+                format!("the Service owns no balancer; {uuid} stays with {owner}")
+            }
+            _ => "the Service owns no balancer any more".into(),
+        };
+        self.note("DeletedLoadBalancer", message).await;
         Ok(None)
     }
 

@@ -51,6 +51,7 @@ fn copy_of_a_service_leaves_the_balancer_untouched() {
     bed.serve_as_upstream(&bed.create("named", &[("name", "custom")]), 2);
     let _leader = bed.run(&[]);
     bed.create("created", &[]);
+    bed.correct("created");
     for name in ["adopted", "named", "created"] {
         let (balancer, copy) = (bed.correct(name), format!("copy-of-{name}"));
         let writes = bed.writes().len();

@@ -7,7 +7,7 @@ use cloudscale_sim::{Config, Fact, Kind, SUBNET_A, SUBNET_B};
 use perkey_testing::wait_until;
 use serde_json::{Value, json};
 
-use crate::bed::{Bed, FINALIZER, annotation, ingress, items, text};
+use crate::bed::{Bed, FINALIZER, annotation, ingress, items, key, text};
 use crate::layout::without_flaw;
 
 const KINDS: [Kind; 5] = [Kind::Balancer, Kind::Pool, Kind::Member, Kind::Listener, Kind::Monitor];
@@ -249,13 +249,14 @@ fn whole_life(config: Config) {
     bed.annotate("web", &[("pool-algorithm", "source_ip")]);
     assert_eq!(bed.correct("web"), balancer);
 
-    bed.edit("web", json!({ "type": "NodePort" }));
+    let moving = json!({ "metadata": { "annotations": { key("zone"): "rma1" } }, "spec": { "type": "NodePort" } });
+    bed.api.patch(&bed.path("web"), &moving);
     wait_until("the finalizer to go", || {
         items(&bed.service("web")["metadata"]["finalizers"]).is_empty()
     });
     assert!(KINDS.iter().all(|&kind| bed.cloud.all(kind).is_empty()));
     bed.edit("web", json!({ "type": "LoadBalancer" }));
-    assert_ne!(bed.correct("web"), balancer);
+    bed.expect(&bed.correct("web"), Kind::Balancer, "/zone/slug", &[json!("rma1")]);
     bed.delete("web");
     assert_eq!((bed.balancers().len(), bed.orders()), (0, 2));
 }
