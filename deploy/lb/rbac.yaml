@@ -40,7 +40,7 @@ subjects:
     name: perkey-lb
     namespace: kube-system
 ---
-# The leader's claim.
+# The leader's claim. perkey derives the Lease's name from the key, perkey-lb.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -49,7 +49,12 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, get, list, watch, update, delete]
+    resourceNames: [perkey-perkey-lb-14ddc89ecaffa28dcb1d]
+    verbs: [get, list, watch, update, delete]
+  # A create cannot be limited by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
