@@ -18,9 +18,21 @@ use crate::args::{Action, Cli};
 use crate::exit::Failure;
 
 fn main() -> ExitCode {
+    let code = dispatch().unwrap_or_else(|failure| {
+        voice::say(failure.message);
+        failure.code
+    });
+    voice::flush();
+    code.into()
+}
+
+fn dispatch() -> Result<u8, Failure> {
+    // The wrapper needs no arguments. Forking before they are parsed spares copying the parser's pages.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let keeper = is_run.then(run::become_keeper).transpose()?;
     let Cli { store, action } = Cli::parse();
-    let result = match action {
-        Action::Run(args) => run::run(&store, *args),
+    match action {
+        Action::Run(args) => keeper.map_or_else(run::become_keeper, Ok)?.run(&store, *args),
         Action::Ls { prefix, json } => block_on(ls::ls(&store, &prefix, json)),
         Action::Check { key, token } => block_on(keys::check(&store, &key, token)),
         Action::Revoke { key, wait } => block_on(keys::revoke(&store, &key, wait)),
@@ -30,13 +42,7 @@ fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "perkey", &mut script);
             voice::print(&script).map(|()| exit::OK)
         }
-    };
-    let code = result.unwrap_or_else(|failure| {
-        voice::say(failure.message);
-        failure.code
-    });
-    voice::flush();
-    code.into()
+    }
 }
 
 fn block_on(task: impl Future<Output = Result<u8, Failure>>) -> Result<u8, Failure> {

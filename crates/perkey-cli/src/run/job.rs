@@ -13,13 +13,12 @@ pub(super) struct Job {
     /// Never empty.
     pub(super) command: Vec<OsString>,
     pub(super) once: Option<Once>,
-    /// The wrapper, since that is the process that the caller knows and may signal.
     holder: Holder,
     pub(super) args: RunArgs,
 }
 
 impl Job {
-    pub(super) fn new(mut args: RunArgs) -> Result<Self, Failure> {
+    pub(super) fn new(mut args: RunArgs, wrapper: Holder) -> Result<Self, Failure> {
         let usage = |message| Failure::new(exit::USAGE, message);
         let mut command = std::mem::take(&mut args.command);
         let key = match args.key.take() {
@@ -42,7 +41,7 @@ impl Job {
             _ => args.once.then(Once::ever),
         };
         let program = command.first().and_then(|path| Path::new(path).file_name());
-        let holder = Holder::this_process().named(&program.unwrap_or_default().to_string_lossy());
+        let holder = wrapper.named(&program.unwrap_or_default().to_string_lossy());
         Ok(Self { key, command, once, holder, args })
     }
 

@@ -25,31 +25,46 @@ mod wrapper;
 use std::io;
 
 use nix::unistd::{ForkResult, fork};
+use perkey_claim::Holder;
 
 use self::job::Job;
+use self::link::KeeperEnd;
 use self::signals::Mask;
 use self::tree::Tree;
 use crate::args::RunArgs;
 use crate::exit::Failure;
 use crate::store::StoreArgs;
+use crate::voice;
 
-/// Returns in both processes, each with its own exit code.
-pub(crate) fn run(store: &StoreArgs, args: RunArgs) -> Result<u8, Failure> {
-    let job = Job::new(args)?;
+pub(crate) struct Keeper {
+    link: KeeperEnd,
+    callers_mask: Mask,
+    /// Others see the wrapper as the holder, since that is the process that the caller knows and may signal.
+    wrapper: Holder,
+}
+
+/// Forks, and returns in the child. The parent is the wrapper until it exits.
+pub(crate) fn become_keeper() -> Result<Keeper, Failure> {
+    let wrapper = Holder::this_process();
     let callers_mask = Mask::take_over()?;
     let tree = Tree::adopt()?;
-    let (wrapper_end, keeper_end) = link::pair()?;
+    let (wrapper_end, link) = link::pair()?;
 
     #[expect(unsafe_code)]
     // SAFETY: no thread has been started yet, so the child inherits no lock that another thread holds.
     match unsafe { fork() }.map_err(io::Error::from)? {
         ForkResult::Parent { child } => {
-            drop(keeper_end);
-            wrapper::watch(child, &wrapper_end, &tree)
+            drop(link);
+            let code = wrapper::watch(child, &wrapper_end, &tree)?;
+            voice::flush();
+            std::process::exit(code.into())
         }
-        ForkResult::Child => {
-            drop(wrapper_end);
-            keeper::keep(store, &job, keeper_end, callers_mask)
-        }
+        ForkResult::Child => Ok(Keeper { link, callers_mask, wrapper }),
+    }
+}
+
+impl Keeper {
+    pub(crate) fn run(self, store: &StoreArgs, args: RunArgs) -> Result<u8, Failure> {
+        keeper::keep(store, &Job::new(args, self.wrapper)?, self.link, self.callers_mask)
     }
 }
