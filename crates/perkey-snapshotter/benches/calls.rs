@@ -1,0 +1,171 @@
+//! Times calls through the program beside calls straight to the same guest, and weighs idle VMs.
+//!
+//! The client runs on the main thread. The relays, the guests and the resolver share another.
+
+#![allow(clippy::unwrap_used)]
+
+#[allow(dead_code)]
+#[path = "../tests/snapshotter/lab/mod.rs"]
+mod lab;
+
+use std::time::Instant;
+
+use perkey_testing::eventually;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::runtime::{Builder, Handle};
+
+use crate::lab::grpc::{Client, field};
+use crate::lab::vm::{SNAPSHOTTER_PORT, Vm, read_until, say};
+use crate::lab::{Lab, port_range, raise_file_limit};
+
+const ROUNDS: usize = 20;
+const CALLS_PER_ROUND: usize = 500;
+const VMS: usize = 1000;
+
+struct Bench {
+    outside: Handle,
+    /// Unlike the lab's, this one runs on the main thread.
+    client: Client,
+    lab: Lab,
+}
+
+impl Bench {
+    async fn start(outside: &Handle) -> Self {
+        let entered = outside.enter();
+        let lab = Lab::start(&[&port_range(2 * VMS as u16).0]).await;
+        drop(entered);
+        Self { outside: outside.clone(), client: Client::new(&lab.socket), lab }
+    }
+
+    fn vm(&self, name: &str) -> Vm {
+        let _outside = self.outside.enter();
+        let vm = self.lab.vm(name);
+        let mount = [
+            field(1, "overlay"),
+            field(2, "overlay"),
+            field(4, "lowerdir=/snapshots/1/fs:/snapshots/2/fs"),
+        ];
+        vm.answer("Mounts", Ok(vec![field(1, mount.concat())]));
+        vm
+    }
+}
+
+fn direct(vm: &Vm) -> Client {
+    let socket = vm.socket.clone();
+    Client::through(move || {
+        let socket = socket.clone();
+        Box::pin(async {
+            let mut stream = UnixStream::connect(socket).await?;
+            stream.write_all(format!("CONNECT {SNAPSHOTTER_PORT}\n").as_bytes()).await?;
+            read_until(&mut stream, "\n").await.map(|_| stream)
+        })
+    })
+}
+
+/// Appends the microseconds that each of `count` calls takes.
+async fn time(client: &Client, namespace: &str, count: usize, times: &mut Vec<f64>) {
+    for _ in 0..count {
+        let start = Instant::now();
+        client.call("Mounts", namespace, field(2, "default/17/container")).await.unwrap();
+        times.push(start.elapsed().as_secs_f64() * 1e6);
+    }
+}
+
+fn percentile(times: &mut [f64], percent: usize) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() * percent / 100]
+}
+
+fn row(case: &str, ours: f64, beside: &str, theirs: f64, most: f64) {
+    let missed = if ours / theirs > most { " MISSED" } else { "" };
+    println!(
+        "| {case} | {ours:.0} µs | {beside} | {theirs:.0} µs | {:.2} | {most}{missed} |",
+        ours / theirs
+    );
+}
+
+async fn cached_and_first_calls(outside: &Handle) {
+    let bench = Bench::start(outside).await;
+    let mut vms = vec![bench.vm("cached")];
+    let straight = direct(&vms[0]);
+    let [mut cached, mut cached_direct, mut first, mut first_direct] = Default::default();
+    for round in 0..ROUNDS {
+        time(&bench.client, "cached", CALLS_PER_ROUND, &mut cached).await;
+        time(&straight, "cached", CALLS_PER_ROUND, &mut cached_direct).await;
+        for name in (0..20).map(|n| format!("new-{round}-{n}")) {
+            let vm = bench.vm(&name);
+            time(&bench.client, &name, 1, &mut first).await;
+            time(&direct(&vm), &name, 1, &mut first_direct).await;
+            vms.push(vm);
+        }
+    }
+    let (open, first) = (percentile(&mut cached_direct, 50), percentile(&mut first, 50));
+    row("Cached call, median", percentile(&mut cached, 50), "direct call", open, 2.5);
+    row("First call, median", first, "direct call", open, 10.0);
+    row(
+        "First call, median",
+        first,
+        "direct dial and call",
+        percentile(&mut first_direct, 50),
+        10.0,
+    );
+}
+
+/// Two copies of the program take turns, one of them with 50 VMs hung in a dial and 50 in a List.
+async fn beside_hung_vms(outside: &Handle) {
+    let (calm, troubled) = (Bench::start(outside).await, Bench::start(outside).await);
+    let _good = (calm.vm("good"), troubled.vm("good"));
+    let (mut hung, mut calls) = (Vec::new(), Vec::new());
+    for n in 0..100 {
+        let name = format!("hung-{n}");
+        let vm = troubled.vm(&name);
+        vm.hang("List");
+        if n % 2 == 0 {
+            vm.script(SNAPSHOTTER_PORT, |stream| say(stream, ""));
+        }
+        calls.push(troubled.client.start("List", &name));
+        eventually("it hangs", async || vm.accepted() > 0).await;
+        hung.push(vm);
+    }
+    let [mut without, mut with] = Default::default();
+    // Long enough for the hung dials to be retried.
+    for _ in 0..2 * ROUNDS {
+        time(&calm.client, "good", CALLS_PER_ROUND, &mut without).await;
+        time(&troubled.client, "good", CALLS_PER_ROUND, &mut with).await;
+    }
+    assert!(calls.iter().all(|call| !call.is_finished()));
+    row(
+        "Cached call beside 100 hung VMs, p99",
+        percentile(&mut with, 99),
+        "none hung",
+        percentile(&mut without, 99),
+        1.5,
+    );
+}
+
+async fn idle_vms(outside: &Handle) {
+    let bench = Bench::start(outside).await;
+    let (before, mut vms) = (bench.lab.memory("VmRSS"), Vec::new());
+    for name in (0..VMS).map(|n| format!("vm-{n}")) {
+        vms.push(bench.vm(&name));
+        time(&bench.client, &name, 3, &mut Vec::new()).await;
+    }
+    assert_eq!(bench.lab.metric("metrics_ports").await, VMS);
+    let each = (bench.lab.memory("VmRSS") - before) / VMS;
+    let missed = if each > 150 { " MISSED" } else { "" };
+    println!("| Resident memory per idle VM, of 1,000 | {each} KiB | | | | 150 KiB{missed} |");
+}
+
+fn main() {
+    raise_file_limit();
+    let outside = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    println!(
+        "| Case | Result | Beside | Its result | Ratio | At most |\n|---|--:|---|--:|--:|--:|"
+    );
+    Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        cached_and_first_calls(outside.handle()).await;
+        beside_hung_vms(outside.handle()).await;
+        idle_vms(outside.handle()).await;
+    });
+}

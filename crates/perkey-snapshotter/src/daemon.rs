@@ -1,0 +1,134 @@
+//! Starts the parts, and stops them in order.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::future::select_all;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::select;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tracing::{debug, info, warn};
+
+use crate::config::Config;
+use crate::listener::Listener;
+use crate::metrics::{self, Own, Ports};
+use crate::resolver::Resolver;
+use crate::server;
+use crate::service::Service;
+use crate::vm::{Cache, Vms};
+
+/// The work is light. More than one keeps a guest that floods its connection from delaying the others.
+const THREADS: usize = 2;
+const MOST_CONNECTIONS: usize = 1024;
+const DRAIN_TIME: Duration = Duration::from_secs(30);
+
+pub(crate) fn run(config: Config) -> Result<()> {
+    // Each VM takes two descriptors, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        warn!("cannot raise the limit on open files: {error}");
+    }
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build();
+    let runtime = runtime.context("cannot start the runtime")?;
+    let outcome = runtime.block_on(serve(config));
+    // A name lookup that is stuck must not delay the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let mut signals = Signals::catch().context("cannot catch signals")?;
+    let listener =
+        Listener::bind(config.network, &config.address, MOST_CONNECTIONS).await.with_context(
+            || format!("snapshotter.listener.address: cannot listen on {:?}", config.address),
+        )?;
+    let ports = match &config.metrics {
+        Some(metrics) => Some(Arc::new(Ports::new(metrics).await?)),
+        None => None,
+    };
+    let resolver = Resolver::new(config.resolver, config.dialer.timeout)?;
+    let builder = Cache::builder(Vms { resolver, dialer: config.dialer, ports: ports.clone() });
+    let cache = config
+        .check_interval
+        .into_iter()
+        .fold(builder, |builder, every| builder.check_interval(every))
+        .build();
+    let service = Arc::new(Service {
+        cache,
+        metrics: Own::new(),
+        call_timeout: config.call_timeout,
+        gc_timeout: config.gc_timeout,
+    });
+    let discovery = match ports.zip(config.metrics.and_then(|metrics| metrics.discovery_port)) {
+        Some((ports, port)) => Some(AbortOnDropHandle::new(metrics::start_discovery(
+            ports,
+            port,
+            Arc::clone(&service),
+        )?)),
+        None => None,
+    };
+    info!(address = %config.address, port = listener.port(), version = %env!("CARGO_PKG_VERSION"), "listening");
+    if let Err(error) = tell_systemd("READY=1") {
+        warn!("cannot tell systemd that the service is ready: {error}");
+    }
+
+    let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
+    loop {
+        let (stream, place) = select! {
+            accepted = listener.accept() => accepted,
+            () = signals.next() => break,
+        };
+        let served = server::serve(stream, Arc::clone(&service), stopping.clone());
+        connections.spawn(async move {
+            served.await.unwrap_or_else(|error| debug!("a client's connection failed: {error}"));
+            drop(place);
+        });
+    }
+
+    drop((listener, discovery));
+    stopping.cancel();
+    connections.close();
+    info!("stopping once the open calls have ended");
+    select! {
+        () = async { connections.wait().await; service.cache.shutdown().await } => info!("stopped"),
+        () = tokio::time::sleep(DRAIN_TIME) => warn!("cutting off what is still open after {DRAIN_TIME:?}"),
+        () = signals.next() => warn!("cutting off what is still open, on a second signal"),
+    }
+    Ok(())
+}
+
+struct Signals(Vec<Signal>);
+
+impl Signals {
+    fn catch() -> std::io::Result<Self> {
+        let kinds = [
+            SignalKind::terminate(),
+            SignalKind::interrupt(),
+            SignalKind::hangup(),
+            SignalKind::quit(),
+        ];
+        kinds.into_iter().map(signal).collect::<Result<_, _>>().map(Self)
+    }
+
+    async fn next(&mut self) {
+        select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+    }
+}
+
+fn tell_systemd(state: &str) -> std::io::Result<()> {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match socket.as_bytes().strip_prefix(b"@") {
+        Some(name) => SocketAddr::from_abstract_name(name)?,
+        None => SocketAddr::from_pathname(socket)?,
+    };
+    let sender = UnixDatagram::unbound()?;
+    sender.set_write_timeout(Some(Duration::from_secs(5)))?;
+    sender.send_to_addr(state.as_bytes(), &address).map(drop)
+}

@@ -1,0 +1,77 @@
+//! Reaches a port in a guest through Firecracker's Unix socket: `CONNECT <port>`, then `OK <port>`.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+use crate::config::Dialer;
+
+/// Firecracker's longest is 14 bytes.
+const LONGEST_LINE: usize = 64;
+/// After this, a request is taken to be lost and is made again.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+
+/// The buffer keeps whatever arrived together with the `OK` line.
+pub(crate) type Stream = BufReader<UnixStream>;
+
+/// Connects to `port` and runs `greet` on the stream, all within the dialer's time-out.
+///
+/// A missing or refusing socket means that the VM is gone, and fails at once. Any other failure of
+/// the handshake is retried, since nothing listens on the port while the guest starts.
+pub(crate) async fn dial<T, F>(
+    socket: &str,
+    port: u32,
+    dialer: Dialer,
+    greet: impl FnOnce(Stream) -> F,
+) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    let mut last_problem = anyhow!("Firecracker did not answer");
+    let connect = async {
+        loop {
+            let attempt = match UnixStream::connect(socket).await {
+                Ok(stream) => timeout(ANSWER_TIME, handshake(stream, port))
+                    .await
+                    .context("Firecracker did not answer")
+                    .flatten(),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    Err(anyhow!("the socket's backlog is full"))
+                }
+                Err(error) => return Err(error.into()),
+            };
+            match attempt {
+                Ok(stream) => {
+                    last_problem =
+                        anyhow!("the guest accepted the connection and then did not answer");
+                    return greet(stream).await;
+                }
+                Err(problem) => last_problem = problem,
+            }
+            sleep(dialer.retry_interval).await;
+        }
+    };
+    let outcome = timeout(dialer.timeout, connect).await;
+    outcome
+        .unwrap_or_else(
+            |_| Err(last_problem.context(format!("gave up after {:?}", dialer.timeout))),
+        )
+        .with_context(|| format!("cannot reach port {port} through {socket:?}"))
+}
+
+async fn handshake(mut stream: UnixStream, port: u32) -> Result<Stream> {
+    stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+    let (mut stream, mut line) = (BufReader::with_capacity(LONGEST_LINE, stream), Vec::new());
+    (&mut stream).take(LONGEST_LINE as u64).read_until(b'\n', &mut line).await?;
+    ensure!(!line.is_empty(), "nothing listens on that port in the guest");
+    ensure!(
+        line.starts_with(b"OK ") && line.ends_with(b"\n"),
+        "expected an OK line, got \"{}\"",
+        line.escape_ascii()
+    );
+    Ok(stream)
+}

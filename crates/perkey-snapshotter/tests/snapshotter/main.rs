@@ -1,0 +1,12 @@
+//! Tests of the program from outside, with a relay in Firecracker's place.
+
+#![allow(clippy::unwrap_used)]
+
+mod collection;
+mod containerd;
+mod forwarding;
+mod isolation;
+mod lab;
+mod metrics;
+mod process;
+mod vms;
