@@ -8,15 +8,17 @@
 #[path = "../tests/snapshotter/lab/mod.rs"]
 mod lab;
 
+use std::io::Write;
 use std::time::Instant;
 
 use perkey_testing::eventually;
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::runtime::{Builder, Handle};
 
 use crate::lab::grpc::{Client, field};
-use crate::lab::vm::{SNAPSHOTTER_PORT, Vm, read_until, say};
+use crate::lab::vm::{OK, SNAPSHOTTER_PORT, Vm, read_until, say};
 use crate::lab::{Lab, port_range, raise_file_limit};
 
 const ROUNDS: usize = 20;
@@ -36,6 +38,13 @@ impl Bench {
         let lab = Lab::start(&[&port_range(2 * VMS as u16).0]).await;
         drop(entered);
         Self { outside: outside.clone(), client: Client::new(&lab.socket), lab }
+    }
+
+    /// Confines the client and the program to `host`, and the guests to `guests`.
+    async fn place(&self, host: CpuSet, guests: CpuSet) {
+        sched_setaffinity(None, &host).unwrap();
+        sched_setaffinity(Pid::from_raw(self.lab.process.id() as i32), &host).unwrap();
+        self.outside.spawn(async move { sched_setaffinity(None, &guests) }).await.unwrap().unwrap();
     }
 
     fn vm(&self, name: &str) -> Vm {
@@ -77,16 +86,36 @@ fn percentile(times: &mut [f64], percent: usize) -> f64 {
     times[times.len() * percent / 100]
 }
 
-fn row(case: &str, ours: f64, beside: &str, theirs: f64, most: f64) {
-    let missed = if ours / theirs > most { " MISSED" } else { "" };
+fn row(case: &str, ours: f64, beside: &str, theirs: f64, most: Option<f64>) {
+    let target = most.map_or(String::new(), |most| {
+        format!("{most}{}", if ours / theirs > most { " MISSED" } else { "" })
+    });
     println!(
-        "| {case} | {ours:.0} µs | {beside} | {theirs:.0} µs | {:.2} | {most}{missed} |",
+        "| {case} | {ours:.0} µs | {beside} | {theirs:.0} µs | {:.2} | {target} |",
         ours / theirs
     );
 }
 
-async fn cached_and_first_calls(outside: &Handle) {
-    let bench = Bench::start(outside).await;
+/// Waking another core can cost more than a whole call, so where the threads run decides much.
+async fn in_each_placement(outside: &Handle) {
+    let all = sched_getaffinity(None).unwrap();
+    let core = |nth| {
+        let mut one = CpuSet::new();
+        one.set((0..CpuSet::MAX_CPU).filter(|&core| all.is_set(core)).cycle().nth(nth).unwrap());
+        one
+    };
+    for (placement, host, guests) in [
+        ("one core", core(0), core(0)),
+        ("guests on their own core", core(0), core(1)),
+        ("unpinned", all, all),
+    ] {
+        let bench = Bench::start(outside).await;
+        bench.place(host, guests).await;
+        cached_and_first_calls(&bench, placement).await;
+    }
+}
+
+async fn cached_and_first_calls(bench: &Bench, placement: &str) {
     let mut vms = vec![bench.vm("cached")];
     let straight = direct(&vms[0]);
     let [mut cached, mut cached_direct, mut first, mut first_direct] = Default::default();
@@ -101,14 +130,20 @@ async fn cached_and_first_calls(outside: &Handle) {
         }
     }
     let (open, first) = (percentile(&mut cached_direct, 50), percentile(&mut first, 50));
-    row("Cached call, median", percentile(&mut cached, 50), "direct call", open, 2.5);
-    row("First call, median", first, "direct call", open, 10.0);
     row(
-        "First call, median",
+        &format!("Cached call, median, {placement}"),
+        percentile(&mut cached, 50),
+        "direct call",
+        open,
+        Some(2.5),
+    );
+    row(&format!("First call, median, {placement}"), first, "direct call", open, Some(10.0));
+    row(
+        &format!("First call, median, {placement}"),
         first,
         "direct dial and call",
         percentile(&mut first_direct, 50),
-        10.0,
+        Some(10.0),
     );
 }
 
@@ -140,7 +175,34 @@ async fn beside_hung_vms(outside: &Handle) {
         percentile(&mut with, 99),
         "none hung",
         percentile(&mut without, 99),
-        1.5,
+        Some(1.5),
+    );
+}
+
+/// The guest sends HTTP/2's smallest frames, from a thread of its own, as fast as they are read.
+async fn beside_a_flood(outside: &Handle) {
+    let bench = Bench::start(outside).await;
+    let (_good, noisy) = (bench.vm("good"), bench.vm("noisy"));
+    noisy.script(SNAPSHOTTER_PORT, |stream| async {
+        let mut stream = stream.into_std()?;
+        stream.set_nonblocking(false)?;
+        let (settings, unknown) = ([0, 0, 0, 4, 0, 0, 0, 0, 0], [0, 0, 0, 0x7f, 0, 0, 0, 0, 0]);
+        stream.write_all(&[OK, &settings].concat())?;
+        std::thread::spawn(move || while stream.write_all(&unknown.repeat(10_000)).is_ok() {});
+        Ok(())
+    });
+    let [mut without, mut with] = Default::default();
+    time(&bench.client, "good", 4 * CALLS_PER_ROUND, &mut without).await;
+    let call = bench.client.start("Stat", "noisy");
+    eventually("it floods", async || noisy.accepted() > 0).await;
+    time(&bench.client, "good", 4 * CALLS_PER_ROUND, &mut with).await;
+    assert!(!call.is_finished());
+    row(
+        "Cached call beside a flooding guest, p99",
+        percentile(&mut with, 99),
+        "no flood",
+        percentile(&mut without, 99),
+        None,
     );
 }
 
@@ -164,8 +226,9 @@ fn main() {
         "| Case | Result | Beside | Its result | Ratio | At most |\n|---|--:|---|--:|--:|--:|"
     );
     Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        cached_and_first_calls(outside.handle()).await;
+        in_each_placement(outside.handle()).await;
         beside_hung_vms(outside.handle()).await;
+        beside_a_flood(outside.handle()).await;
         idle_vms(outside.handle()).await;
     });
 }

@@ -23,8 +23,6 @@ use crate::server;
 use crate::service::Service;
 use crate::vm::{Cache, Vms};
 
-/// The work is light. More than one keeps a guest that floods its connection from delaying the others.
-const THREADS: usize = 2;
 const MOST_CONNECTIONS: usize = 1024;
 const DRAIN_TIME: Duration = Duration::from_secs(30);
 
@@ -34,8 +32,8 @@ pub(crate) fn run(config: Config) -> Result<()> {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
         warn!("cannot raise the limit on open files: {error}");
     }
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build();
+    // A call is so little work that handing it between threads would take longer than doing it.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the runtime")?;
     let outcome = runtime.block_on(serve(config));
     // A name lookup that is stuck must not delay the exit.

@@ -171,7 +171,8 @@ impl Vm {
             .await
             .context("cannot reconnect to the guest")?;
         if broken.is_some_and(|broken| Arc::ptr_eq(broken, &current)) {
-            *current = Connection::open(&self.address, dialer).await?;
+            // Boxed, as is the lookup below, so that every call need not carry the room for it.
+            *current = Box::pin(Connection::open(&self.address, dialer)).await?;
         }
         Ok(Arc::clone(&current))
     }
@@ -196,7 +197,7 @@ pub(crate) async fn send_to(
     match vm.send(call, vms.dialer).await {
         Ok(reply) => Ok((reply, vm)),
         // A namespace whose VM was replaced need not wait for the next health check.
-        Err(Refusal::Unreachable(_)) if vms.has_left(namespace, &vm).await => {
+        Err(Refusal::Unreachable(_)) if Box::pin(vms.has_left(namespace, &vm)).await => {
             Handle::invalidate(&vm);
             drop(vm);
             let vm = get().await?;

@@ -1,11 +1,16 @@
 //! Reaches a port in a guest through Firecracker's Unix socket: `CONNECT <port>`, then `OK <port>`.
 
 use std::io;
+use std::pin::{Pin, pin};
+use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf,
+};
 use tokio::net::UnixStream;
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Dialer;
@@ -15,8 +20,51 @@ const LONGEST_LINE: usize = 64;
 /// After this, a request is taken to be lost and is made again.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 
-/// The buffer keeps whatever arrived together with the `OK` line.
-pub(crate) type Stream = BufReader<UnixStream>;
+/// How much is read from one guest before the other tasks have a turn.
+const BYTES_PER_TURN: usize = 8 << 10;
+
+/// A connection to a guest, which cannot keep the thread to itself by sending without a pause.
+pub(crate) struct Stream {
+    /// The buffer keeps whatever arrived together with the `OK` line.
+    socket: BufReader<UnixStream>,
+    read_this_turn: usize,
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.read_this_turn >= BYTES_PER_TURN {
+            self.read_this_turn = 0;
+            // Unlike a plain wake-up, this also lets the runtime look for other sockets' events.
+            ready!(pin!(yield_now()).poll(cx));
+        }
+        let before = buffer.filled().len();
+        let poll = Pin::new(&mut self.socket).poll_read(cx, buffer);
+        self.read_this_turn += buffer.filled().len() - before;
+        poll
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
 
 /// Connects to `port` and runs `greet` on the stream, all within the dialer's time-out.
 ///
@@ -73,5 +121,5 @@ async fn handshake(mut stream: UnixStream, port: u32) -> Result<Stream> {
         "expected an OK line, got \"{}\"",
         line.escape_ascii()
     );
-    Ok(stream)
+    Ok(Stream { socket: stream, read_this_turn: 0 })
 }
