@@ -11,7 +11,7 @@ use crate::context::Key;
 use crate::controller::Term;
 use crate::error::Error;
 use crate::events::Events;
-use crate::reconcile::{Awaited, Memory, Sync, Wait};
+use crate::reconcile::{Awaited, Memory, Reconciler, Wait};
 use crate::service::{Duty, Identity};
 use crate::{cloud, cluster};
 
@@ -136,7 +136,7 @@ impl Actor {
             }
             Ok(Some(mut service)) => {
                 duty = Duty::of(&service);
-                let mut sync = Sync {
+                let mut reconciler = Reconciler {
                     context: &term.context,
                     locks: &term.locks,
                     create_timeout: term.options.create_timeout,
@@ -145,7 +145,7 @@ impl Actor {
                     service: &mut service,
                     since: at.max(self.horizon),
                 };
-                let outcome = sync.run().await;
+                let outcome = reconciler.run().await;
                 self.synced_version = service.metadata.resource_version;
                 outcome
             }

@@ -97,6 +97,23 @@ fn root_url(text: &str) -> anyhow::Result<Url> {
     Ok(url)
 }
 
+/// Takes a null field for one that is left out. Lists span the project, so one odd object could stop every Service.
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+    fn drop_nulls(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+            Value::Object(fields) => {
+                fields.retain(|_, field| !field.is_null());
+                fields.values_mut().for_each(drop_nulls);
+            }
+            _ => {}
+        }
+    }
+    let mut value = if bytes.is_empty() { Value::Null } else { serde_json::from_slice(bytes)? };
+    drop_nulls(&mut value);
+    serde_json::from_value(value)
+}
+
 impl Client {
     pub(crate) fn from_environment(metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let token = variable("CLOUDSCALE_ACCESS_TOKEN")?.unwrap_or_default().trim().to_owned();
@@ -146,9 +163,7 @@ impl Client {
         body: Option<&Value>,
     ) -> Result<T, Error> {
         let reply = self.exchange(fence, &method, path, body).await.and_then(|bytes| {
-            let bytes = if bytes.is_empty() { b"null" } else { bytes.as_slice() };
-            serde_json::from_slice(bytes)
-                .map_err(|error| Cause::NoReply(self.redact(&error.to_string())))
+            decode(&bytes).map_err(|error| Cause::NoReply(self.redact(&error.to_string())))
         });
         reply.map_err(|cause| Error { method, path: path.to_owned(), cause })
     }
@@ -234,4 +249,16 @@ impl Client {
     fn redact(&self, text: &str) -> String {
         printable(text.replace(&self.token, "[token]"))
     }
+}
+
+#[test]
+fn null_fields_count_as_left_out() {
+    let monitor =
+        br#"{"type": "tcp", "delay_s": 2, "timeout_s": 1, "up_threshold": 2, "down_threshold": 3,
+                       "http": {"expected_codes": null, "version": null}}"#;
+    assert_eq!(
+        decode::<super::MonitorSpec>(monitor).unwrap().http,
+        Some(super::HttpCheck::default())
+    );
+    assert!(decode::<Vec<super::Balancer>>(b"").is_err(), "an empty reply is no empty list");
 }

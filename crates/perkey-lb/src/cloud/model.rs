@@ -31,6 +31,7 @@ pub(crate) struct Balancer {
     pub status: String,
     pub zone: Slug,
     pub flavor: Slug,
+    #[serde(default)]
     pub vip_addresses: Vec<Address>,
     #[serde(default)]
     pub tags: Tags,
@@ -106,6 +107,7 @@ pub(crate) struct ListenerSpec {
     pub name: String,
     pub protocol: String,
     pub protocol_port: u16,
+    #[serde(default)]
     pub allowed_cidrs: Vec<String>,
     #[serde(flatten)]
     pub timeouts: Timeouts,

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::Sync;
+use super::Reconciler;
 use crate::cloud::{self, LISTENERS, MONITORS, POOLS, Target, members_of};
 use crate::desired::PoolSpec;
 use crate::error::Error;
@@ -17,7 +17,7 @@ use crate::text::printable;
 /// For this long after a delete, a create that is rejected is taken to have clashed with what lingers.
 const CLASH_WINDOW: Duration = Duration::from_secs(10);
 
-impl Sync<'_> {
+impl Reconciler<'_> {
     pub(super) async fn apply(&mut self, balancer: Uuid, steps: &[Step]) -> Result<(), Error> {
         let cloud = &self.context.cloud;
         let mut new_pools = HashMap::new();

@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::Service;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{Awaited, Outcome, Sync, Wait};
+use super::{Awaited, Outcome, Reconciler, Wait};
 use crate::annotations::PREFIX;
 use crate::cloud::BALANCERS;
 use crate::desired::BalancerSpec;
@@ -53,7 +53,7 @@ fn pointer(key: &str) -> String {
     format!("/metadata/annotations/{}", key.replace('/', "~1"))
 }
 
-impl Sync<'_> {
+impl Reconciler<'_> {
     /// The wait that an order of unknown outcome calls for. Ask before the lookup: only one that starts after the
     /// time-out shows that the order came to nothing.
     pub(super) fn open_order(&mut self) -> Option<Wait> {

@@ -56,7 +56,7 @@ pub(crate) struct Memory {
     unreported: bool,
 }
 
-pub(crate) struct Sync<'a> {
+pub(crate) struct Reconciler<'a> {
     pub context: &'a Context,
     pub locks: &'a Locks,
     pub create_timeout: Duration,
@@ -77,7 +77,7 @@ fn involved(standing: &Standing) -> Vec<Uuid> {
     uuids
 }
 
-impl<'a> Sync<'a> {
+impl<'a> Reconciler<'a> {
     pub(crate) async fn run(&mut self) -> Outcome {
         let outcome = match Duty::of(self.service) {
             Duty::Provide => self.provide().await,

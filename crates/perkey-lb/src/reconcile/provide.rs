@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
-use super::{Awaited, Outcome, Sync, Wait};
+use super::{Awaited, Outcome, Reconciler, Wait};
 use crate::annotations::Settings;
 use crate::cloud::{Balancer, Reads};
 use crate::context::Key;
@@ -20,7 +20,7 @@ enum Attempt {
     NeedsFreshReads,
 }
 
-impl Sync<'_> {
+impl Reconciler<'_> {
     pub(super) async fn provide(&mut self) -> Outcome {
         let settings = service::annotations(self.service).settings()?;
         if !service::has_finalizer(self.service) {

@@ -3,14 +3,14 @@
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Awaited, Outcome, Sync};
+use super::{Awaited, Outcome, Reconciler};
 use crate::annotations::PREFIX;
 use crate::cloud::{Balancer, Reads, Target};
 use crate::error::Error;
 use crate::ownership::Refusal;
 use crate::service::{self, FINALIZER, INTENT};
 
-impl Sync<'_> {
+impl Reconciler<'_> {
     /// Parses no settings, so no annotation can stand in its way.
     pub(super) async fn clean_up(&mut self) -> Outcome {
         let open_order = self.open_order();
