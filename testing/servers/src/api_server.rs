@@ -43,7 +43,7 @@ impl ApiServer {
         Self::start_on(Etcd::builder().program("etcd-3.5").start())
     }
 
-    /// Starts a server that keeps its data in `etcd`.
+    /// Starts a server that keeps its data in `etcd`, which must be 3.5: on 3.4, some watches stall.
     pub fn start_on(etcd: Etcd) -> Self {
         let folder = Scratch::new();
         let certificates = Certificates::generate();
@@ -82,12 +82,14 @@ impl ApiServer {
     /// Kills the server if it runs, then starts it with its data and port.
     pub fn restart(&mut self) {
         self.kill();
+        let members: Vec<_> =
+            self.etcd.addresses().iter().map(|at| format!("http://{at}")).collect();
         let mut command = Command::new("kube-apiserver");
         command.current_dir(self.folder.path());
         command.arg("--tls-cert-file").arg(&self.certificates.server);
         command.arg("--tls-private-key-file").arg(&self.certificates.server_key);
         command.args([
-            &format!("--etcd-servers=http://{}", self.etcd.address()),
+            &format!("--etcd-servers={}", members.join(",")),
             &format!("--secure-port={}", self.address.port()),
             &format!("--service-account-issuer=https://{}", self.address),
             "--bind-address=127.0.0.1",
@@ -122,6 +124,11 @@ impl ApiServer {
     /// The etcd that holds the server's data.
     pub fn etcd(&self) -> &Etcd {
         &self.etcd
+    }
+
+    /// The same, to kill or restart.
+    pub fn etcd_mut(&mut self) -> &mut Etcd {
+        &mut self.etcd
     }
 
     /// The PEM file of the authority that signed the server's certificate.

@@ -258,8 +258,6 @@ impl Etcd {
             .map(|(i, m)| format!("m{i}=http://{}", m.peer))
             .collect();
         let mut command = without_etcd_variables(&self.settings.program);
-        // Without this, a Kubernetes watch that names no resourceVersion stalls.
-        command.env("ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL", "100ms");
         command.arg("--data-dir").arg(self.folder.join(format!("m{index}"))).args([
             format!("--name=m{index}"),
             format!("--listen-client-urls={}", self.client_url(member)),

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
+use http_body_util::{BodyExt, Collected, Full};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::ServerName;
@@ -19,7 +20,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Status};
 use tonic_prost::ProstCodec;
 
-use super::messages::Call;
+use super::messages::{Call, WATCH_PATH};
 use super::{Settings, tls};
 use crate::cluster::retry::{Failure, Pulse, describe};
 
@@ -179,6 +180,15 @@ impl tonic::codegen::Service<http::Request<tonic::body::Body>> for Sender {
     }
 
     fn call(&mut self, request: http::Request<tonic::body::Body>) -> Self::Future {
-        Box::pin(self.0.send_request(request))
+        let mut sender = self.0.clone();
+        Box::pin(async move {
+            let (head, mut body) = request.into_parts();
+            // A body of known length goes out in one write, together with its end.
+            if head.uri.path() != WATCH_PATH {
+                let whole = body.collect().await.map(Collected::to_bytes).unwrap_or_default();
+                body = tonic::body::Body::new(Full::new(whole));
+            }
+            sender.send_request(http::Request::from_parts(head, body)).await
+        })
     }
 }

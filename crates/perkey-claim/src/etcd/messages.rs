@@ -191,6 +191,8 @@ pub(super) struct Step {
     put: Option<Put>,
     #[prost(message, optional, tag = "3")]
     delete: Option<Span>,
+    #[prost(message, optional, tag = "4")]
+    txn: Option<Txn>,
 }
 
 impl Step {
@@ -202,6 +204,10 @@ impl Step {
         Self { put: Some(put), ..Self::default() }
     }
 
+    pub(super) fn txn(txn: Txn) -> Self {
+        Self { txn: Some(txn), ..Self::default() }
+    }
+
     pub(super) fn delete(span: Span) -> Self {
         Self { delete: Some(span), ..Self::default() }
     }
@@ -211,6 +217,8 @@ impl Step {
 pub(super) struct StepReply {
     #[prost(message, optional, tag = "1")]
     range: Option<RangeReply>,
+    #[prost(message, optional, tag = "4")]
+    txn: Option<TxnReply>,
 }
 
 #[derive(Clone, Message)]
@@ -234,6 +242,13 @@ pub(super) struct TxnReply {
 }
 
 impl TxnReply {
+    /// The reply of the nested transaction that ran, or this one if none did.
+    pub(super) fn innermost(mut self) -> Self {
+        let nested = self.steps.iter_mut().find_map(|step| step.txn.take());
+        let header = self.header;
+        nested.map_or(self, |nested| Self { header, ..nested })
+    }
+
     /// What the first `N` range steps found.
     pub(super) fn found<const N: usize>(self) -> [Vec<KeyValue>; N] {
         let mut ranges = self.steps.into_iter().filter_map(|step| step.range);

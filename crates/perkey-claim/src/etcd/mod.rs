@@ -16,7 +16,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -60,6 +60,8 @@ struct Shared {
     client: Client,
     layout: Layout,
     sessions: Sessions,
+    /// The ids of finished requests, for new ones to take.
+    spare_ids: Mutex<Vec<String>>,
     chores: Chores,
 }
 
@@ -115,6 +117,7 @@ impl Etcd {
             client,
             layout,
             sessions: Sessions::default(),
+            spare_ids: Mutex::default(),
             chores: Chores::new(),
         }))
     }

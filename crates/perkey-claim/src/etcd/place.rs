@@ -21,6 +21,8 @@ use crate::cluster::{REST, SHORT_CLAIM, Setback, lock, persist, unique_id};
 use crate::key::Key;
 use crate::{Error, Holder, Success, format};
 
+const SPARE_IDS: usize = 256;
+
 #[derive(Clone)]
 struct Place(Arc<Inner>);
 
@@ -29,6 +31,7 @@ struct Inner {
     session: Session,
     /// `None` once the entry is being given up, which then need not outlive the lease.
     user: Mutex<Option<User>>,
+    id: String,
     key: Key,
     entry: Span,
     void: Span,
@@ -36,10 +39,25 @@ struct Inner {
     created: AtomicI64,
     /// The copies of the request to create the entry that were sent and not answered. Any may yet arrive.
     unanswered: AtomicUsize,
+    /// The copies of the request to delete it that were sent.
+    deletes: AtomicUsize,
     /// Whether nothing is left to delete.
     gone: AtomicBool,
     /// The holder as it should be shown, if the entry still says when it began to wait.
     restamp: Mutex<Option<Holder>>,
+}
+
+impl Drop for Inner {
+    /// etcd remembers each deleted name until it compacts, and walks past them all, so names are used again. That is
+    /// safe only if no request for this one can still arrive.
+    fn drop(&mut self) {
+        let mut spare = lock(&self.shared.spare_ids);
+        let settled =
+            *self.gone.get_mut() && (*self.unanswered.get_mut(), *self.deletes.get_mut()) == (0, 1);
+        if settled && spare.len() < SPARE_IDS {
+            spare.push(std::mem::take(&mut self.id));
+        }
+    }
 }
 
 /// The queue at one revision, as one entry sees it.
@@ -47,7 +65,7 @@ struct View {
     revision: i64,
     /// The entry itself, then those just ahead of it, one for each slot.
     nearest: Vec<KeyValue>,
-    /// The first entries, one for each slot.
+    /// The first entries, one for each slot. Empty unless they were asked for.
     holders: Vec<KeyValue>,
 }
 
@@ -103,7 +121,7 @@ impl Waiter<'_> {
                 }
                 entered => entered?,
             },
-            _ => place.look(ask.slots).await?,
+            _ => place.look(ask.slots, true).await?,
         };
         loop {
             let Some((own, ahead)) =
@@ -127,7 +145,7 @@ impl Waiter<'_> {
             }
 
             let holders = shared.layout.holders(&view.holders);
-            if ask.patience.has_ended() {
+            if ask.patience.has_ended() && !view.holders.is_empty() {
                 // Awaited, because a caller that gives up is likely to exit.
                 place.finish(None, Duration::ZERO).await.ok();
                 return Err(Error::Busy { holders }.into());
@@ -140,7 +158,7 @@ impl Waiter<'_> {
                 () = place.0.session.troubled() => sleep(REST).await,
                 () = ask.patience.end() => {}
             }
-            view = place.look(ask.slots).await?;
+            view = place.look(ask.slots, ask.patience.has_ended()).await?;
         }
     }
 }
@@ -152,7 +170,7 @@ fn is_lease_gone(failure: &Failure) -> bool {
 impl Place {
     async fn new(shared: &Arc<Shared>, ask: &Ask) -> Result<Self, Failure> {
         let (session, user) = shared.sessions.join(shared, ask.timing.ttl).await?;
-        let id = unique_id();
+        let id = lock(&shared.spare_ids).pop().unwrap_or_else(unique_id);
         Ok(Self(Arc::new(Inner {
             shared: shared.clone(),
             session,
@@ -162,7 +180,9 @@ impl Place {
             void: shared.layout.void(&id),
             created: 0.into(),
             unanswered: 0.into(),
+            deletes: 0.into(),
             gone: false.into(),
+            id,
             restamp: Mutex::new(None),
         })))
     }
@@ -179,13 +199,9 @@ impl Place {
             .map(Step::get)
     }
 
-    async fn look(&self, slots: u32) -> Result<View, Failure> {
-        let reply = self
-            .0
-            .shared
-            .client
-            .call(&Txn { then: self.reads(slots).into(), ..Txn::default() })
-            .await?;
+    async fn look(&self, slots: u32, with_holders: bool) -> Result<View, Failure> {
+        let then = self.reads(slots).into_iter().take(1 + usize::from(with_holders)).collect();
+        let reply = self.0.shared.client.call(&Txn { then, ..Txn::default() }).await?;
         let revision = reply.header.revision;
         let [nearest, holders] = reply.found();
         Ok(View { revision, nearest, holders })
@@ -196,10 +212,11 @@ impl Place {
     /// A caller that will not wait enters only a queue that it has seen to have room, so it is never in the way.
     async fn enter(&self, ask: &Ask) -> Result<View, Setback> {
         let Inner { shared, entry, void, session, .. } = &*self.0;
-        let value = format::encode(&Entry { holder: ask.holder.clone(), revoked: false }).into();
+        let value: Vec<u8> =
+            format::encode(&Entry { holder: ask.holder.clone(), revoked: false }).into();
         let put = Step::put(Put {
             key: entry.key.clone(),
-            value,
+            value: value.clone(),
             lease: session.lease,
             ignore_lease: false,
         });
@@ -216,21 +233,37 @@ impl Place {
                 first(&before),
                 first(&after),
             ];
-            let txn = Txn { when, then, otherwise: otherwise.map(Step::get).into() };
+            let in_use = Txn { when, then, otherwise: otherwise.map(Step::get).into() };
+            // Each look at a span walks all names that were ever in it, so a free key gets only one.
+            let txn = Txn {
+                when: vec![self.queue().is_absent(), void.is_absent()],
+                then: vec![put.clone()],
+                otherwise: vec![Step::txn(in_use)],
+            };
             let reply = shared.client.write(&txn, &self.0.unanswered).await?;
             self.0.unanswered.fetch_sub(1, Relaxed);
 
             seen = reply.header.revision;
+            let (was_free, reply) = (reply.succeeded, reply.innermost());
             if reply.succeeded {
                 self.0.created.store(seen, Relaxed);
-                let [nearest, holders] = reply.found();
+                let [mut nearest, holders] = reply.found();
+                if was_free {
+                    let (key, value) = (entry.key.clone(), value.clone());
+                    nearest.push(KeyValue {
+                        key,
+                        value,
+                        create_revision: seen,
+                        mod_revision: seen,
+                    });
+                }
                 return Ok(View { revision: seen, nearest, holders });
             }
             let [own, holders, before, after] = reply.found();
             if let Some(own) = own.first() {
                 // An earlier copy got through, and its reply did not.
                 self.0.created.store(own.create_revision, Relaxed);
-                return Ok(self.look(ask.slots).await?);
+                return Ok(self.look(ask.slots, true).await?);
             } else if let Some(other) = before.first().or(after.first()) {
                 return Err(Error::SlotsDiffer {
                     asked: ask.slots,
@@ -245,11 +278,7 @@ impl Place {
 
     /// Deletes the entry, and with it writes `record` if the entry stood. Says whether this copy found it standing,
     /// and if not, what is on record.
-    async fn delete(
-        &self,
-        record: Option<&str>,
-        copies: &AtomicUsize,
-    ) -> Result<(bool, Option<KeyValue>), Failure> {
+    async fn delete(&self, record: Option<&str>) -> Result<(bool, Option<KeyValue>), Failure> {
         let Inner { shared, entry, void, session, .. } = &*self.0;
         let name = shared.layout.record(self.0.key.as_str());
         let mut always = vec![Step::delete(entry.clone())];
@@ -270,7 +299,7 @@ impl Place {
             then: always.iter().cloned().chain(put).collect(),
             otherwise: always.into_iter().chain([Step::get(name.range())]).collect(),
         };
-        let (stood, mut found) = match shared.client.write(&txn, copies).await {
+        let (stood, mut found) = match shared.client.write(&txn, &self.0.deletes).await {
             Ok(reply) => (reply.succeeded, reply.found::<1>()[0].clone()),
             Err(failure) if is_lease_gone(&failure) => {
                 (false, shared.client.call(&name.range()).await?.found)
@@ -290,11 +319,10 @@ impl Place {
         }
         let place = self.clone();
         self.0.shared.chores.spawn(async move {
-            let copies = AtomicUsize::new(0);
-            let first = place.delete(None, &copies).await;
+            let first = place.delete(None).await;
             drop(user);
             let again = async {
-                while place.delete(None, &copies).await.is_err() {
+                while place.delete(None).await.is_err() {
                     sleep(REST).await;
                 }
             };
@@ -354,13 +382,12 @@ impl Hold for Place {
 
     async fn finish(&self, success: Option<Success>, left: Duration) -> Result<(), Error> {
         let record = success.as_ref().map(format::encode);
-        let copies = AtomicUsize::new(0);
         let attempt = || async {
-            let (stood, found) = self.delete(record.as_deref(), &copies).await?;
+            let (stood, found) = self.delete(record.as_deref()).await?;
             // If a reply went missing, an earlier copy may be why the entry is gone, and a record tells.
             let ours = match &record {
                 Some(record) => found.is_some_and(|found| found.value == record.as_bytes()),
-                None => copies.load(Relaxed) > 1,
+                None => self.0.deletes.load(Relaxed) > 1,
             };
             if stood || ours { Ok(()) } else { Err(Error::Lost.into()) }
         };

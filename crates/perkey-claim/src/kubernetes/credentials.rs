@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 
@@ -45,13 +48,32 @@ pub(super) async fn load(kubeconfig: Option<PathBuf>) -> Result<(Client, String)
     )]
     rustls::crypto::ring::default_provider().install_default().ok();
     // This may run a credential plugin, which may ask a person to log in.
-    let building = tokio::task::spawn_blocking(|| {
-        Client::try_from(config).map_err(|error| explain_client(&error))
-    });
+    let building =
+        tokio::task::spawn_blocking(|| connect(config).map_err(|error| explain_client(&error)));
     match tokio::time::timeout(Pace::ORDINARY.limit * 10, building).await {
         Ok(Ok(client)) => Ok((client?, server)),
         _ => Err("the kubeconfig's credential plugin did not finish".into()),
     }
+}
+
+/// kube's own connector leaves Nagle's algorithm on, which holds a connection's first request back by 40 ms.
+fn connect(config: Config) -> Result<Client, kube::Error> {
+    if config.proxy_url.is_some() {
+        return Client::try_from(config);
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let http = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(config.rustls_https_connector_with_connector(tcp)?);
+    let service = tower::ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(tower::BoxError::from)
+        .service(http);
+    Ok(Client::new(service, config.default_namespace))
 }
 
 fn explain(error: KubeconfigError) -> String {

@@ -66,6 +66,16 @@ impl<'a> Follower<'a> {
         self.refresh().await
     }
 
+    /// Takes in whatever changes arrive within `time`.
+    pub(super) async fn linger(&mut self, time: Duration) -> Result<(), Setback> {
+        let listen = async {
+            while self.receive().await? {}
+            (self.resume, self.stream) = (None, None);
+            Ok(())
+        };
+        timeout(time, listen).await.unwrap_or(Ok(()))
+    }
+
     /// Waits until the Lease may have changed or an entry that had not expired at `judged` has. It is cancel safe.
     pub(super) async fn advance(&mut self, judged: Moment) -> Result<(), Setback> {
         let Some(version) = self.resume.clone() else { return self.relist().await };

@@ -23,6 +23,9 @@ use crate::{Error, Success, Token, format};
 /// Annotations may take 256 KiB. This many entries of the greatest size stay below that.
 const MOST_HOLDERS: usize = 256;
 
+/// A refused write that takes longer than this had company.
+const CROWDED: Duration = Duration::from_millis(25);
+
 #[derive(Clone)]
 struct Seat(Arc<Inner>);
 
@@ -34,6 +37,8 @@ struct Inner {
     renewals: AtomicU64,
     /// The last version that this seat wrote or read, which saves a read before most writes.
     known: Mutex<Lease>,
+    /// How long the last write that lost a race took.
+    last_race: Mutex<Duration>,
     /// Whether the server may have the entry.
     written: AtomicBool,
     /// Held while a write that adds the entry is in flight.
@@ -58,6 +63,7 @@ pub(super) async fn acquire(shared: &Arc<Shared>, ask: &Ask) -> Result<Grant, Er
         ttl: ask.timing.ttl,
         renewals: 0.into(),
         known: Mutex::new(absent.clone()),
+        last_race: Mutex::default(),
         written: false.into(),
         entering: Arc::default(),
     }));
@@ -71,7 +77,12 @@ pub(super) async fn acquire(shared: &Arc<Shared>, ask: &Ask) -> Result<Grant, Er
                 return Ok(grant);
             }
             Ok(None) => {}
-            Err(setback) => wait.outlast(setback).await?,
+            Err(setback) => {
+                wait.outlast(setback).await?;
+                while let Err(setback) = follower.refresh().await {
+                    wait.outlast(setback).await?;
+                }
+            }
         }
     }
 }
@@ -104,6 +115,12 @@ impl Seat {
         tokio::select! {
             advanced = follower.advance(now) => advanced?,
             () = ask.patience.end(), if !impatient => {}
+        }
+        // All waiters hear of a release at once. The longer their last race kept the server, the more they spread
+        // out, so that most hear of the winner before they write.
+        let spread = *lock(&self.0.last_race);
+        if follower.lease.entries.len() < ask.slots as usize && spread > CROWDED {
+            follower.linger(spread.mul_f64(fastrand::f64())).await?;
         }
         Ok(None)
     }
@@ -146,6 +163,7 @@ impl Seat {
 
         let sent = Clock::Boot.now();
         let Some(stored) = self.write_uncancelled(lease).await? else {
+            *lock(&self.0.last_race) = Clock::Boot.now().saturating_sub(sent).min(REST * 4);
             follower.catch_up().await?;
             return Ok(None);
         };

@@ -16,6 +16,8 @@ use rustix::time::{
 /// How long the wrapper leaves it to the keeper to send TERM, so that the command gets only one.
 const HEAD_START: Duration = Duration::from_millis(250);
 
+const TIMER_LAG: Duration = Duration::from_millis(1);
+
 /// The keeper's side.
 pub(super) struct Alarms {
     term: OwnedFd,
@@ -23,6 +25,8 @@ pub(super) struct Alarms {
     /// When `term` rings. Absent once it has been called off.
     term_at: Option<Duration>,
     has_rung: bool,
+    /// The wrapper has taken the ring of `term`, and so has sent TERM.
+    wrapper_sent_term: bool,
 }
 
 impl Alarms {
@@ -34,7 +38,13 @@ impl Alarms {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = || timerfd_create(TimerfdClockId::Boottime, flags);
         let term_at = Some(Duration::MAX);
-        let mut alarms = Self { term: timer()?, kill: timer()?, term_at, has_rung: false };
+        let mut alarms = Self {
+            term: timer()?,
+            kill: timer()?,
+            term_at,
+            has_rung: false,
+            wrapper_sent_term: false,
+        };
         alarms.push_back(claim);
         Ok(Some(alarms))
     }
@@ -58,12 +68,16 @@ impl Alarms {
         self.has_rung || self.term_at.is_some_and(|at| now() >= at)
     }
 
-    /// The keeper has sent TERM itself.
-    pub(super) fn call_off_term(&mut self) {
+    /// The keeper is about to send TERM itself. False if the wrapper already has.
+    pub(super) fn take_over_term(&mut self) -> bool {
         self.set_term(None);
+        !self.wrapper_sent_term
     }
 
     fn set_term(&mut self, at: Option<Duration>) {
+        // Only one process can read a ring. A timer that has only just come due may not have rung yet.
+        let overdue = self.term_at.is_some_and(|due| now().saturating_sub(due) > TIMER_LAG);
+        self.wrapper_sent_term |= overdue && !rang(&self.term);
         set(&self.term, at.unwrap_or_default());
         self.has_rung = self.has_rung();
         self.term_at = at;

@@ -194,12 +194,10 @@ impl<'a> Supervisor<'a> {
         if self.tree.is_gone() {
             return;
         }
-        if self.claim_stop().is_some()
-            && let Some(alarms) = &mut self.alarms
-        {
-            alarms.call_off_term();
+        let claim_ends = self.claim_stop().is_some();
+        if self.alarms.as_mut().filter(|_| claim_ends).is_none_or(Alarms::take_over_term) {
+            self.tree.terminate(child);
         }
-        self.tree.terminate(child);
         let mut killer = Killer::after(self.claim.grace());
         loop {
             if self.tree.reap(child).is_some() {
