@@ -4,6 +4,7 @@
 mod faults;
 mod etcd;
 mod kubernetes;
+mod leader_election;
 
 use std::time::Duration;
 
