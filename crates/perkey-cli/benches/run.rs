@@ -3,10 +3,14 @@
 //! `PERKEY_BIN` names another build of perkey to measure, such as the static one.
 #![allow(clippy::unwrap_used)]
 
+mod turns;
+
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::turns::medians;
 
 const SINGLE_RUNS: usize = 1000;
 const CONTENDERS: u32 = 8;
@@ -57,21 +61,4 @@ fn run(folder: &Path, tool: &[&str]) {
         .env_remove("LD_LIBRARY_PATH")
         .stderr(Stdio::null());
     assert!(command.status().unwrap().success(), "{tool:?} failed");
-}
-
-/// Times `action` on each subject in turn, `rounds` times over.
-fn medians<T: Copy, const N: usize>(
-    rounds: usize,
-    subjects: [T; N],
-    action: impl Fn(T),
-) -> [Duration; N] {
-    let mut times = subjects.map(|_| Vec::with_capacity(rounds));
-    for _ in 0..rounds {
-        for (subject, times) in subjects.iter().zip(&mut times) {
-            let start = Instant::now();
-            action(*subject);
-            times.push(start.elapsed());
-        }
-    }
-    times.map(|mut times| *times.select_nth_unstable(rounds / 2).1)
 }

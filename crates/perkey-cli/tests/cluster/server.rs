@@ -1,0 +1,73 @@
+//! Either kind of cluster store, as a test needs it.
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use perkey_testing::{ApiServer, Etcd, Proxy};
+
+pub(crate) const RBAC: &str = include_str!("../../../../deploy/claims/rbac.yaml");
+
+pub(crate) static ETCD: LazyLock<Etcd> = LazyLock::new(Etcd::start);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Server<'a> {
+    Etcd(&'a Etcd),
+    Kubernetes(&'a ApiServer),
+}
+
+/// One machine's way to a store.
+pub(crate) struct Route {
+    pub(crate) address: String,
+    /// Empty on etcd.
+    pub(crate) kubeconfig: PathBuf,
+    proxies: Vec<Proxy>,
+}
+
+impl Route {
+    /// `line`, with this route's store in its environment.
+    pub(crate) fn line(&self, line: &str) -> String {
+        format!("env PERKEY_STORE={} KUBECONFIG={} {line}", self.address, self.kubeconfig.display())
+    }
+
+    pub(crate) fn apply(&self, fault: fn(&Proxy)) {
+        self.proxies.iter().for_each(fault);
+    }
+
+    pub(crate) fn endpoint(&self) -> String {
+        self.proxies[0].address().to_string()
+    }
+}
+
+impl Server<'_> {
+    /// Routes to one new, empty store, each through proxies of its own.
+    pub(crate) fn routes<const N: usize>(self) -> [Route; N] {
+        static STORES: AtomicU32 = AtomicU32::new(0);
+        match self {
+            Self::Etcd(etcd) => {
+                let store = STORES.fetch_add(1, Relaxed);
+                std::array::from_fn(|_| {
+                    let proxies: Vec<_> = etcd.addresses().into_iter().map(Proxy::start).collect();
+                    let endpoints: Vec<_> =
+                        proxies.iter().map(|p| p.address().to_string()).collect();
+                    let address = format!("etcd://{}/test-{store}", endpoints.join(","));
+                    Route { address, kubeconfig: PathBuf::new(), proxies }
+                })
+            }
+            Self::Kubernetes(api) => {
+                let namespace = api.namespace();
+                api.apply_in(&namespace, RBAC);
+                let account = api.service_account(&namespace, "perkey");
+                std::array::from_fn(|_| {
+                    let proxy = Proxy::start(api.address());
+                    let kubeconfig = account.clone().through(&proxy).kubeconfig();
+                    Route {
+                        address: format!("k8s://{namespace}"),
+                        kubeconfig,
+                        proxies: vec![proxy],
+                    }
+                })
+            }
+        }
+    }
+}
