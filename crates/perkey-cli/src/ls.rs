@@ -1,6 +1,7 @@
 //! `perkey ls`.
 
 use perkey_claim::{Holder, KeyStatus};
+use perkey_program::text::{is_unprintable, printable};
 use serde_json::{Value, json};
 
 use crate::exit::{self, Failure};
@@ -42,7 +43,7 @@ fn table(keys: &[KeyStatus]) -> String {
             let token = holder.token().map_or("-".to_owned(), |token| token.to_string());
             let who = note.map_or(holder.to_string(), |note| format!("{holder}, {note}"));
             let cells = [status.key(), state, &text::age(since), &token, &who];
-            rows.push(cells.map(text::printable));
+            rows.push(cells.map(printable));
         };
         let slots = status.slots().filter(|slots| *slots > 1);
         for holder in status.holders() {
@@ -97,7 +98,7 @@ fn document(address: &str, keys: &[KeyStatus]) -> String {
     // JSON lets some control characters stand as they are, and this may go to a terminal.
     let mut safe = String::with_capacity(document.len() + 1);
     for c in document.chars() {
-        if text::is_unprintable(c) {
+        if is_unprintable(c) {
             safe += &format!("\\u{:04x}", u32::from(c));
         } else {
             safe.push(c);

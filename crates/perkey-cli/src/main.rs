@@ -13,6 +13,7 @@ mod voice;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use perkey_program::block_on;
 
 use crate::args::{Action, Cli};
 use crate::exit::Failure;
@@ -33,22 +34,14 @@ fn dispatch() -> Result<u8, Failure> {
     let Cli { store, action } = Cli::parse();
     match action {
         Action::Run(args) => keeper.map_or_else(run::become_keeper, Ok)?.run(&store, *args),
-        Action::Ls { prefix, json } => block_on(ls::ls(&store, &prefix, json)),
-        Action::Check { key, token } => block_on(keys::check(&store, &key, token)),
-        Action::Revoke { key, wait } => block_on(keys::revoke(&store, &key, wait)),
-        Action::Forget { key } => block_on(keys::forget(&store, &key)),
+        Action::Ls { prefix, json } => block_on(ls::ls(&store, &prefix, json))?,
+        Action::Check { key, token } => block_on(keys::check(&store, &key, token))?,
+        Action::Revoke { key, wait } => block_on(keys::revoke(&store, &key, wait))?,
+        Action::Forget { key } => block_on(keys::forget(&store, &key))?,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "perkey", &mut script);
             voice::print(&script).map(|()| exit::OK)
         }
     }
-}
-
-fn block_on(task: impl Future<Output = Result<u8, Failure>>) -> Result<u8, Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(task);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
 }

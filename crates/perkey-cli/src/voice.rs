@@ -9,8 +9,9 @@ use std::sync::OnceLock;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use perkey_program::text::printable;
+
 use crate::exit::{self, Failure};
-use crate::text::printable;
 
 /// Further messages are dropped while this many wait for stderr.
 const QUEUE: usize = 1024;
@@ -27,7 +28,7 @@ static WRITER: OnceLock<Option<SyncSender<Item>>> = OnceLock::new();
 
 /// Writes one line to stderr.
 pub(crate) fn say(message: impl Display) {
-    let line = format!("perkey: {}\n", printable(&message.to_string()));
+    let line = format!("perkey: {}\n", printable(message));
     let writer = WRITER.get_or_init(|| {
         let (sender, items) = mpsc::sync_channel(QUEUE);
         let write_all = move || {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use clap::{Args, Parser};
+use perkey_program::duration::timer;
 
 use crate::selector::is_label_value;
 
@@ -45,10 +46,10 @@ pub(crate) struct RunOptions {
     #[arg(long)]
     pub delete_orphans: bool,
     /// How long a balancer may take to show up, to leave `changing`, or to go
-    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "3m", value_parser = timer)]
     pub create_timeout: Duration,
     /// How often to look for drift and for orphans
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = timer)]
     pub drift_interval: Duration,
     /// How many Services to sync at a time
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..))]
@@ -60,7 +61,7 @@ pub(crate) struct RunOptions {
     #[arg(long, value_name = "NAMESPACE", default_value = "kube-system", value_parser = word)]
     pub claim_namespace: String,
     /// How long a dead leader's claim lasts
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = timer)]
     pub claim_ttl: Duration,
 }
 
@@ -68,17 +69,6 @@ fn word(text: &str) -> Result<String, &'static str> {
     let expected =
         "expected 1 to 63 letters, digits, '-', '_' or '.', with a letter or digit at each end";
     is_label_value(text).then(|| text.to_owned()).ok_or(expected)
-}
-
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text
-        .parse::<jiff::SignedDuration>()
-        .ok()
-        .and_then(|signed| Duration::try_from(signed).ok());
-    let range = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
-    parsed
-        .filter(|duration| range.contains(duration))
-        .ok_or("expected a duration from 100ms to 24h, such as 90s or 5m")
 }
 
 #[test]

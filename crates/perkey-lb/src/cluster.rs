@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::fence::{Fence, NotLeader};
 use crate::service::{self, Identity};
-use crate::text::{printable, with_causes};
+use crate::text::with_causes;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const PAGE_SIZE: u32 = 500;
@@ -125,7 +125,7 @@ impl Cluster {
             async |event| {
                 event
                     .map_err(|error| {
-                        tracing::warn!("cannot watch {}: {}", K::plural(&()), printable(error))
+                        tracing::warn!("cannot watch {}: {error}", K::plural(&()))
                     })
                     .ok()
             },

@@ -66,7 +66,7 @@ impl Events {
         if sent.is_none_or(|sent| sent.elapsed() >= quiet) {
             match cluster.publish(&event).await {
                 Ok(()) => sent = Some(Instant::now()),
-                Err(error) => tracing::warn!("{}", printable(error)),
+                Err(error) => tracing::warn!("{error}"),
             }
         }
         self.recent.push_front((event, sent));

@@ -1,12 +1,11 @@
 //! `perkey-lb run`: stands by, leads while the claim stands, and stands by again.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
 use perkey_claim::{Claim, Store, Waiting};
-use tokio::signal::unix::{SignalKind, signal};
+use perkey_program::signals::Shutdown;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -16,7 +15,6 @@ use crate::context::{Context, Locks};
 use crate::controller::{self, Term};
 use crate::fence::Fence;
 use crate::metrics::Metrics;
-use crate::text::printable;
 use crate::{cloud, endpoints};
 
 const KEY: &str = "perkey-lb";
@@ -25,14 +23,7 @@ const RETRY: Duration = Duration::from_secs(2);
 const DRAIN: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut shutdown = pin!(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    });
+    let mut shutdown = Shutdown::catch(&[]).context("cannot catch signals")?;
     let (metrics, locks) = (Arc::new(Metrics::default()), Arc::new(Locks::new()));
     let cloud = cloud::Client::from_environment(Arc::clone(&metrics))?;
     if let Some(address) = options.listen {
@@ -40,7 +31,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
     }
     let connection = tokio::select! {
         connection = Connection::open(options.common.cluster_id.clone()) => connection?,
-        () = &mut shutdown => return Ok(()),
+        () = shutdown.requested() => return Ok(()),
     };
     let store = Store::open(format!("k8s://{}", options.claim_namespace))
         .await
@@ -50,7 +41,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
     loop {
         let claim = tokio::select! {
             claim = acquire(&store, options.claim_ttl, &metrics) => Arc::new(claim?),
-            () = &mut shutdown => return Ok(()),
+            () = shutdown.requested() => return Ok(()),
         };
         tracing::info!(token = %claim.token(), "leading");
         metrics.leader.set(1);
@@ -69,7 +60,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
         let mut is_shutting_down = false;
         // A sync that is cut off between its intent and its POST makes the next leader wait out the time-out.
         let drained = async {
-            (&mut shutdown).await;
+            shutdown.requested().await;
             tracing::info!("shutting down");
             is_shutting_down = true;
             let _ = timeout(DRAIN, term.slots.acquire_many(options.concurrency.into())).await;
@@ -88,7 +79,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
         if let Some(claim) = Arc::into_inner(claim)
             && let Err(error) = claim.release().await
         {
-            tracing::warn!("the claim was not released: {}", printable(error));
+            tracing::warn!("the claim was not released: {error}");
         }
         if is_shutting_down || ended.is_err() {
             return ended;
@@ -104,10 +95,10 @@ async fn acquire(store: &Store, ttl: Duration, metrics: &Arc<Metrics>) -> anyhow
             Waiting::Behind(holders) => {
                 queued.set_ready();
                 let leader =
-                    holders.first().map_or_else(|| "another replica".to_owned(), printable);
+                    holders.first().map_or_else(|| "another replica".to_owned(), ToString::to_string);
                 tracing::info!("standing by; the leader is {leader}");
             }
-            Waiting::Outage(error) => tracing::warn!("{}", printable(error)),
+            Waiting::Outage(error) => tracing::warn!("{error}"),
             _ => {}
         });
         match request.acquire().await {
@@ -116,7 +107,7 @@ async fn acquire(store: &Store, ttl: Duration, metrics: &Arc<Metrics>) -> anyhow
                 return Ok(claim);
             }
             Err(error @ perkey_claim::Error::Unavailable { .. }) => {
-                tracing::warn!("{}", printable(error))
+                tracing::warn!("{error}")
             }
             Err(error) => return Err(error).context("cannot take the leader's claim"),
         }

@@ -39,9 +39,10 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::Parser;
+use perkey_program::log;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use cli::Command;
 
@@ -53,35 +54,27 @@ fn start_logging() -> anyhow::Result<()> {
             .with_default(Level::INFO)
             .with_target("kube", tracing::level_filters::LevelFilter::OFF),
     };
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .with_target(false);
-    Ok(tracing_subscriber::registry().with(format).with(filter).try_init()?)
+    let form = tracing_subscriber::fmt::format().with_target(false);
+    Ok(log::subscriber(filter, form).try_init()?)
 }
 
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     start_logging()?;
-    // Fails only if a provider is installed already.
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    perkey_program::prepare_tls();
     match command {
         Command::Run(options) => leader::run(options).await.map(|()| ExitCode::SUCCESS),
         Command::Plan(options) => preview::run(options).await,
     }
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    run(Command::parse()).await.unwrap_or_else(|error| {
+fn main() -> ExitCode {
+    let outcome = perkey_program::block_on(run(Command::parse())).context("cannot start");
+    outcome.flatten().unwrap_or_else(|error| {
         if error
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
         {
-            eprintln!("perkey-lb: {}", text::printable(format_args!("{error:#}")));
+            log::write_line(&format!("perkey-lb: {error:#}"));
         }
         ExitCode::FAILURE
     })

@@ -11,7 +11,6 @@ use crate::context::Key;
 use crate::controller::Term;
 use crate::error::Error;
 use crate::events::Events;
-use crate::text::printable;
 
 /// Sweeps whenever `due` changes. Its value says how old a shared list may be.
 pub(crate) async fn run(term: Arc<Term>, mut due: watch::Receiver<Instant>) {
@@ -21,7 +20,7 @@ pub(crate) async fn run(term: Arc<Term>, mut due: watch::Receiver<Instant>) {
         let result = sweep(&term, &mut events, Reads::Since(since)).await;
         term.metrics.count_sweep(if result.is_ok() { "done" } else { "failed" });
         if let Err(error) = result {
-            tracing::warn!("the sweep for orphans failed: {}", printable(error));
+            tracing::warn!("the sweep for orphans failed: {error}");
         }
     }
 }

@@ -1,20 +1,11 @@
-//! Text from outside, made fit for a log, an event or a terminal.
+//! Errors and text from outside, in one line each.
 
 use std::error::Error;
 use std::fmt::Display;
 
-const LIMIT: usize = 1000;
-
-/// One line of about a kilobyte at most, with control characters escaped.
+/// One printable line, short enough for an event.
 pub(crate) fn printable(text: impl Display) -> String {
-    let mut line = String::new();
-    for c in text.to_string().chars() {
-        if line.len() >= LIMIT {
-            return line + "...";
-        }
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-    }
-    line
+    perkey_program::text::excerpt(text, 1000)
 }
 
 /// An error and its causes.
@@ -28,10 +19,4 @@ pub(crate) fn with_causes(error: &dyn Error) -> String {
         }
     }
     text
-}
-
-#[test]
-fn control_characters_are_escaped_and_long_text_is_cut() {
-    assert_eq!(printable("é\n\x1b[2J"), r"é\n\u{1b}[2J");
-    assert!(printable("é".repeat(5000)).len() < 1024);
 }

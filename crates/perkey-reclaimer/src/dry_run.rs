@@ -1,10 +1,10 @@
 //! `-reclaim -dry-run`: the plan of a pass, as a table.
 
 use anyhow::Result;
+use perkey_program::text::printable;
 
 use crate::driver::Driver;
 use crate::ledger::{Annotations, Ledger};
-use crate::logging::printable;
 use crate::protocol::Plan;
 
 /// Only reads. It does not even create the ConfigMap.

@@ -4,8 +4,6 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use jiff::SignedDuration;
-
 use crate::ledger::Entry;
 
 pub(crate) const USAGE: &str = "\
@@ -116,13 +114,8 @@ fn text(word: OsString) -> Result<String, Stop> {
 }
 
 fn interval(value: &str) -> Result<Duration, Stop> {
-    let allowed = SignedDuration::from_millis(100)..=SignedDuration::from_hours(24);
-    match value.parse() {
-        Ok(interval) if allowed.contains(&interval) => Ok(SignedDuration::unsigned_abs(interval)),
-        _ => Err(Stop::Usage(format!(
-            "-reclaim-interval takes a time from 100ms to 24h, such as 5m, not {value:?}"
-        ))),
-    }
+    perkey_program::duration::timer(value)
+        .map_err(|why| Stop::Usage(format!("-reclaim-interval cannot be {value:?}: {why}")))
 }
 
 #[cfg(test)]
@@ -169,7 +162,7 @@ mod tests {
             "-reclaim=yes",
             "-reclaim=",
             "-peer-name",
-            "-reclaim-interval=5",
+            "-reclaim-interval=soon",
             "-reclaim-interval=0s",
         ];
         for line in ["-nonsense", "---reclaim", "-=x", "-é"]

@@ -24,6 +24,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use perkey_program::text::printable;
 
 use crate::driver::Driver;
 use crate::flags::{Flags, Stop, USAGE};
@@ -54,14 +55,7 @@ fn main() -> ExitCode {
 
 fn start(flags: Flags) -> Result<ExitCode> {
     logging::init(&flags.log_level)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .context("cannot start")?;
-    let result = runtime.block_on(run(flags));
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
+    perkey_program::block_on(run(flags)).context("cannot start")?
 }
 
 async fn run(flags: Flags) -> Result<ExitCode> {
@@ -107,7 +101,7 @@ async fn run(flags: Flags) -> Result<ExitCode> {
 }
 
 fn print_line(text: &str) -> Result<()> {
-    print(&(logging::printable(text) + "\n"))
+    print(&(printable(text) + "\n"))
 }
 
 fn print(text: &str) -> Result<()> {

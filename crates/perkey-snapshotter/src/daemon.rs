@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures_util::future::select_all;
+use perkey_program::signals::Shutdown;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::select;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::{debug, info, warn};
@@ -33,16 +33,11 @@ pub(crate) fn run(config: Config) -> Result<()> {
         warn!("cannot raise the limit on open files: {error}");
     }
     // A call is so little work that handing it between threads would take longer than doing it.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.context("cannot start the runtime")?;
-    let outcome = runtime.block_on(serve(config));
-    // A name lookup that is stuck must not delay the exit.
-    runtime.shutdown_background();
-    outcome
+    perkey_program::block_on(serve(config)).context("cannot start the runtime")?
 }
 
 async fn serve(config: Config) -> Result<()> {
-    let mut signals = Signals::catch().context("cannot catch signals")?;
+    let mut shutdown = Shutdown::catch(&[SignalKind::hangup(), SignalKind::quit()]).context("cannot catch signals")?;
     let listener =
         Listener::bind(config.network, &config.address, MOST_CONNECTIONS).await.with_context(
             || format!("snapshotter.listener.address: cannot listen on {:?}", config.address),
@@ -81,7 +76,7 @@ async fn serve(config: Config) -> Result<()> {
     loop {
         let (stream, place) = select! {
             accepted = listener.accept() => accepted,
-            () = signals.next() => break,
+            () = shutdown.requested() => break,
         };
         let served = server::serve(stream, Arc::clone(&service), stopping.clone());
         connections.spawn(async move {
@@ -97,27 +92,9 @@ async fn serve(config: Config) -> Result<()> {
     select! {
         () = async { connections.wait().await; service.cache.shutdown().await } => info!("stopped"),
         () = tokio::time::sleep(DRAIN_TIME) => warn!("cutting off what is still open after {DRAIN_TIME:?}"),
-        () = signals.next() => warn!("cutting off what is still open, on a second signal"),
+        () = shutdown.requested() => warn!("cutting off what is still open, on a second signal"),
     }
     Ok(())
-}
-
-struct Signals(Vec<Signal>);
-
-impl Signals {
-    fn catch() -> std::io::Result<Self> {
-        let kinds = [
-            SignalKind::terminate(),
-            SignalKind::interrupt(),
-            SignalKind::hangup(),
-            SignalKind::quit(),
-        ];
-        kinds.into_iter().map(signal).collect::<Result<_, _>>().map(Self)
-    }
-
-    async fn next(&mut self) {
-        select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
-    }
 }
 
 fn tell_systemd(state: &str) -> std::io::Result<()> {

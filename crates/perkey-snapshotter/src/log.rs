@@ -5,11 +5,10 @@ use std::time::SystemTime;
 
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::Registry;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent};
 use tracing_subscriber::util::SubscriberInitExt;
 
 /// A value can quote a guest, so it is cut to this many characters.
@@ -22,22 +21,15 @@ pub(crate) fn start(level: Level, first: impl FnOnce()) {
 }
 
 fn subscriber(level: Level) -> impl Subscriber + Send + Sync {
-    let lines = tracing_subscriber::fmt::layer().log_internal_errors(false).event_format(Line);
-    tracing_subscriber::registry()
-        .with(lines.with_writer(std::io::stderr))
-        .with(Targets::new().with_target("perkey", level))
+    perkey_program::log::subscriber(Targets::new().with_target("perkey", level), Line)
 }
 
 struct Line;
 
-impl<S, N> FormatEvent<S, N> for Line
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-{
+impl FormatEvent<Registry, DefaultFields> for Line {
     fn format_event(
         &self,
-        _: &FmtContext<'_, S, N>,
+        _: &FmtContext<'_, Registry, DefaultFields>,
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
@@ -53,9 +45,9 @@ where
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let name = if field.name() == "message" { "msg" } else { field.name() };
             let value: String = format!("{value:?}").chars().take(LONGEST_VALUE).collect();
-            // Quoting escapes control characters, so that no value can forge a line.
+            // Quoted, so that no value can forge a field.
             written = written.and_then(|()| write!(line, " {name}={value:?}"));
         });
-        written.and_then(|()| writeln!(line))
+        written
     }
 }

@@ -39,9 +39,7 @@ pub(crate) struct Resolver {
 
 impl Resolver {
     pub(crate) fn new(mut url: Url, timeout: Duration) -> anyhow::Result<Self> {
-        // An error only means that a provider is installed already.
-        #[allow(deprecated, reason = "ring needs only a C compiler to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        perkey_program::prepare_tls();
         let builder = Client::builder()
             .timeout(timeout)
             .no_proxy()

@@ -42,7 +42,7 @@ pub(super) fn keep(
     SigSet::thread_block(&blocked).map_err(io::Error::from)?;
     let tree = Tree::adopt()?;
 
-    crate::block_on(async {
+    perkey_program::block_on(async {
         let mut inbox = Inbox::new(link)?;
         let store = tokio::select! {
             biased;
@@ -72,7 +72,7 @@ pub(super) fn keep(
         }
         .await;
         finish(job, claim, result).await
-    })
+    })?
 }
 
 /// The inner error is the exit code of a run that is skipped or gives up.

@@ -12,7 +12,6 @@ use crate::cloud::{self, LISTENERS, MONITORS, POOLS, Target, members_of};
 use crate::desired::PoolSpec;
 use crate::error::Error;
 use crate::planner::{Child, Step};
-use crate::text::printable;
 
 /// For this long after a delete, a create that is rejected is taken to have clashed with what lingers.
 const CLASH_WINDOW: Duration = Duration::from_secs(10);
@@ -22,7 +21,7 @@ impl Reconciler<'_> {
         let cloud = &self.context.cloud;
         let mut new_pools = HashMap::new();
         for step in steps {
-            tracing::info!(%balancer, "{}", printable(step));
+            tracing::info!(%balancer, "{step}");
             self.memory.unreported = true;
             let done = match step {
                 Step::CreatePool { spec, namesake } => {

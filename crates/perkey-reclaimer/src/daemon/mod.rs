@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use tokio::signal::unix::{SignalKind, signal};
+use perkey_program::signals::Shutdown;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
@@ -39,8 +39,7 @@ struct Daemon {
 
 /// Returns on SIGINT or SIGTERM, in whatever step: the next start resumes it.
 pub(crate) async fn run(driver: Driver, interval: Duration) -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
-    let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
+    let mut shutdown = Shutdown::catch(&[]).context("cannot catch signals")?;
     info!("reclaiming as {} on the Node {}", driver.me.peer, driver.me.node);
     let daemon = Daemon {
         cluster: Cluster::new(driver.me.node.clone()).into(),
@@ -52,8 +51,7 @@ pub(crate) async fn run(driver: Driver, interval: Duration) -> Result<()> {
         targets_wanted: Notify::new(),
     };
     tokio::select! {
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        () = shutdown.requested() => {}
         never = daemon.follow_nodes() => match never {},
         never = daemon.make_passes() => match never {},
         never = daemon.set_targets() => match never {},

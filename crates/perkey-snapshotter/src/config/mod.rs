@@ -202,19 +202,13 @@ impl Reader<'_> {
 
     fn log_level(&mut self) -> Result<Level> {
         let name = self.keys.take("debug.logLevel", text)?.unwrap_or_default();
-        Ok(match name.to_lowercase().as_str() {
-            "panic" | "fatal" | "error" => Level::ERROR,
-            "warn" | "warning" => Level::WARN,
-            "info" | "" => Level::INFO,
-            "debug" => Level::DEBUG,
-            "trace" => Level::TRACE,
-            _ => {
-                self.warnings.push(format!(
-                    "debug.logLevel: {name:?} is not error, warn, info, debug or trace; using info"
-                ));
-                Level::INFO
-            }
-        })
+        let level = perkey_program::log::level(&name);
+        if level.is_none() && !name.is_empty() {
+            self.warnings.push(format!(
+                "debug.logLevel: {name:?} is not error, warn, info, debug or trace; using info"
+            ));
+        }
+        Ok(level.unwrap_or(Level::INFO))
     }
 }
 

@@ -131,8 +131,7 @@ pub(crate) fn port_range(count: u16) -> (String, u16) {
 }
 
 pub(crate) fn http_client() -> reqwest::Client {
-    #[allow(deprecated, reason = "it is the program's provider")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    perkey_program::prepare_tls();
     reqwest::Client::builder()
         .no_proxy()
         .tls_certs_only([])
