@@ -23,6 +23,7 @@ mod port;
 mod process;
 mod proxy;
 mod scratch;
+mod setting;
 mod wait;
 
 pub use api_server::{Account, ApiServer, AuditEvent};
@@ -33,4 +34,5 @@ pub use process::Process;
 pub use proxy::Proxy;
 pub use rustix::process::Signal;
 pub use scratch::Scratch;
+pub use setting::setting;
 pub use wait::{PATIENCE, eventually, eventually_some, wait_for, wait_until};

@@ -1,7 +1,8 @@
-//! The command on the folder store, as its users run it.
+//! The command as its users run it: on the folder store, unless a module says otherwise.
 #![allow(clippy::unwrap_used)]
 
 mod as_root;
+mod cluster;
 mod exclusion;
 mod faults;
 mod inspection;

@@ -1,6 +1,6 @@
 //! Two replicas, a seeded stream of edits, and faults on all sides.
 //!
-//! `PERKEY_LB_FAULTS` sets how many faults must strike, and `PERKEY_LB_SEED` the seed. The seed fixes the choices, not
+//! `PERKEY_TEST_FAULTS` sets how many faults must strike, and `PERKEY_TEST_SEED` the seed. The seed fixes the choices, not
 //! their timing. Orphans are not swept, so a leak cannot hide.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use cloudscale_sim::{Config, Fault, Gate, Kind, Rule};
 use fastrand::Rng;
-use perkey_testing::{wait_for, wait_until};
+use perkey_testing::{setting, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::bed::{Bed, INTENT, annotation, items, key, text};
@@ -18,10 +18,6 @@ use crate::replica::Replica;
 const FLAGS: [&str; 3] = ["--claim-ttl=2s", "--create-timeout=4s", "--drift-interval=1s"];
 const SERVICES: u8 = 6;
 const NODES: u8 = 5;
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 struct Run {
     replicas: [Replica; 2],
@@ -224,7 +220,7 @@ impl Run {
 #[test]
 #[ignore = "needs kube-apiserver"]
 fn faults_leave_one_correct_balancer_for_each_service_and_no_other() {
-    let (count, seed) = (setting("PERKEY_LB_FAULTS", 20), setting("PERKEY_LB_SEED", 1));
+    let (count, seed) = (setting("FAULTS", 20), setting("SEED", 1));
     let [changing, write_delay, delete_delay] = [150, 2, 50].map(Duration::from_millis);
     let bed =
         Bed::with(Config { seed, changing, write_delay, delete_delay, ..Config::default() }, NODES);

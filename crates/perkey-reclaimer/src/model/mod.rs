@@ -4,7 +4,7 @@
 //! Every request is one atomic step, and any pod may take the next one. There is no bound on
 //! crashes, restarts, lost requests, lost replies, conflicts or misleading answers from a router;
 //! only the changes to the Nodes are counted.
-//! `PERKEY_MODEL_CHANGES=N` allows N more of those in each search that is expected to pass.
+//! `PERKEY_TEST_CHANGES=N` allows N more of those in each search that is expected to pass.
 
 mod program;
 mod scenario;
@@ -24,7 +24,7 @@ fn three(code: [Code; 3], changes: u8) -> Scenario {
 #[track_caller]
 fn assert_holds(mut scenario: Scenario) {
     scenario.changes +=
-        std::env::var("PERKEY_MODEL_CHANGES").map_or(0, |more| more.parse().unwrap());
+        perkey_testing::setting("CHANGES", 0);
     match check(&scenario) {
         Ok(summary) => {
             println!("{:?}: {summary:?}", scenario.code);

@@ -166,8 +166,7 @@ async fn holder_and_waiter_outlive_a_restart_of_the_server() {
 #[ignore = "needs kube-apiserver"]
 async fn list_pages_through_many_records() {
     // A page holds 500. Ten thousand take the server minutes to store.
-    let count: u32 =
-        std::env::var("PERKEY_TEST_RECORDS").map_or(600, |count| count.parse().unwrap());
+    let count: u32 = perkey_testing::setting("RECORDS", 600);
     let (store, ()) = open().await;
     let record = async |number| {
         let request = store.claim(format!("{number:05}")).ttl(LONG_TTL).once(Once::ever());

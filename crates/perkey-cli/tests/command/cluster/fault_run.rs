@@ -15,12 +15,12 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use perkey_claim::Store;
-use perkey_testing::{ApiServer, Etcd, Process, Proxy, Signal, wait_for, wait_until};
+use perkey_testing::{ApiServer, Etcd, Process, Proxy, Signal, setting, wait_for, wait_until};
 use rustix::process::{Pid, kill_process};
 
-use crate::history::{Event, violations};
+use super::history::{Event, violations};
 use crate::sandbox::{PERKEY, Sandbox, children};
-use crate::server::{Route, Server};
+use super::server::{Route, Server};
 
 const CONTENDERS: usize = 4;
 /// Kill comes a tenth of this before a successor can start, which a busy machine must have time for.
@@ -103,10 +103,6 @@ fn kubernetes_survives_the_fault_run() {
     run(Cluster::Kubernetes(api.into()), routes);
 }
 
-fn setting(name: &str, default: usize) -> usize {
-    std::env::var(format!("PERKEY_TEST_{name}")).map_or(default, |value| value.parse().unwrap())
-}
-
 fn run(cluster: Cluster, routes: [Route; CONTENDERS + 1]) {
     let (seed, faults) = (setting("SEED", 1), setting("FAULTS", FAULTS.len()));
     let claims_per_fault = setting("CLAIMS", 3 * faults).div_ceil(faults);
@@ -115,7 +111,7 @@ fn run(cluster: Cluster, routes: [Route; CONTENDERS + 1]) {
     let world = World { sandbox: Sandbox::new(), contenders, observer, over: false.into() };
     world.sandbox.touch("history");
     let file = BufReader::new(File::open(world.sandbox.path("history")).unwrap());
-    let random = fastrand::Rng::with_seed(seed as u64);
+    let random = fastrand::Rng::with_seed(seed);
     let mut injector =
         Injector { world: &world, cluster, random, file, line: String::new(), history: vec![] };
 

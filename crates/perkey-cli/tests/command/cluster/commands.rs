@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use perkey_testing::{ApiServer, Proxy, Signal};
 
 use crate::sandbox::{Sandbox, signal};
-use crate::server::{ETCD, Server};
+use super::server::{ETCD, Server};
 
 macro_rules! on_both {
     ($($case:ident)*) => {$(

@@ -3,7 +3,7 @@
 use perkey_testing::{ApiServer, Etcd};
 
 use crate::sandbox::Sandbox;
-use crate::server::RBAC;
+use super::server::RBAC;
 
 #[test]
 #[ignore = "needs etcd"]
@@ -86,6 +86,6 @@ fn pod_uses_its_own_account_and_namespace() {
 fn api_server_accepts_the_example_manifests() {
     let api = ApiServer::shared();
     let namespace = api.namespace();
-    api.apply_in(&namespace, include_str!("../../../../deploy/claims/cronjob.yaml"));
-    api.apply_in(&namespace, include_str!("../../../../deploy/claims/migration.yaml"));
+    api.apply_in(&namespace, include_str!("../../../../../deploy/claims/cronjob.yaml"));
+    api.apply_in(&namespace, include_str!("../../../../../deploy/claims/migration.yaml"));
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use perkey_testing::{ApiServer, Etcd, Proxy};
 
-pub(crate) const RBAC: &str = include_str!("../../../../deploy/claims/rbac.yaml");
+pub(crate) const RBAC: &str = include_str!("../../../../../deploy/claims/rbac.yaml");
 
 pub(crate) static ETCD: LazyLock<Etcd> = LazyLock::new(Etcd::start);
 
