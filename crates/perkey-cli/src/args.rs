@@ -70,21 +70,29 @@ pub(crate) enum Action {
     },
     /// Exit 0 if TOKEN holds KEY now, 1 if not
     Check {
+        /// The key to look at
         key: String,
         /// The holder's PERKEY_TOKEN
         token: Token,
     },
     /// Make the holders of KEY stop their commands and let go
     Revoke {
+        /// The key to free
         key: String,
         /// Exit 75 if they have not let go after this long
         #[arg(short, long, value_name = "DURATION", value_parser = duration::parse, default_value = "30s")]
         wait: Duration,
     },
     /// Drop the record of success, so that the job runs again
-    Forget { key: String },
+    Forget {
+        /// The key whose record goes
+        key: String,
+    },
     /// Print a completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will load it
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]

@@ -5,6 +5,8 @@ mod duration;
 mod exit;
 mod keys;
 mod ls;
+#[cfg(test)]
+mod manual;
 mod run;
 mod store;
 mod text;

@@ -12,7 +12,7 @@ use crate::voice;
 #[derive(Args)]
 #[command(next_help_heading = "Store")]
 pub(crate) struct StoreArgs {
-    /// Where claims live: a folder, etcd://HOST:PORT[,…][/PREFIX], etcds://… for TLS,
+    /// Where claims live: a folder, etcd://HOST:PORT[,...][/PREFIX], etcds:// for TLS,
     /// or k8s://[NAMESPACE] [default: ~/.local/state/perkey]
     #[arg(
         long,
