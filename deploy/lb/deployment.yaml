@@ -26,7 +26,7 @@ spec:
               app.kubernetes.io/name: perkey-lb
       containers:
         - name: perkey-lb
-          # No image is published. Build one from the Dockerfile in this folder, and name it here.
+          # No image is published. Build the Containerfile's target perkey-lb, and name it here.
           image: registry.example/perkey-lb:0.1.0
           args: [run, "--listen=0.0.0.0:8080"]
           env:

@@ -1,0 +1,31 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    name: ${{ matrix.script }}
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [scripts/test, scripts/check-install]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    # Debian, because two of the servers come from its packages. Some tests mount file systems or start containerd.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --init
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: rustup component add clippy rustfmt
+      - run: git config --global --add safe.directory '*'
+      - run: ${{ matrix.script }}
