@@ -124,9 +124,7 @@ impl Cluster {
         watcher(Api::<K>::all(self.client.clone()), config).default_backoff().filter_map(
             async |event| {
                 event
-                    .map_err(|error| {
-                        tracing::warn!("cannot watch {}: {error}", K::plural(&()))
-                    })
+                    .map_err(|error| tracing::warn!("cannot watch {}: {error}", K::plural(&())))
                     .ok()
             },
         )

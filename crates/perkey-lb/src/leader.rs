@@ -94,8 +94,9 @@ async fn acquire(store: &Store, ttl: Duration, metrics: &Arc<Metrics>) -> anyhow
         let request = store.claim(KEY).ttl(ttl).on_wait(move |waiting| match waiting {
             Waiting::Behind(holders) => {
                 queued.set_ready();
-                let leader =
-                    holders.first().map_or_else(|| "another replica".to_owned(), ToString::to_string);
+                let leader = holders
+                    .first()
+                    .map_or_else(|| "another replica".to_owned(), ToString::to_string);
                 tracing::info!("standing by; the leader is {leader}");
             }
             Waiting::Outage(error) => tracing::warn!("{error}"),

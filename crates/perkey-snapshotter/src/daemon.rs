@@ -37,7 +37,8 @@ pub(crate) fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    let mut shutdown = Shutdown::catch(&[SignalKind::hangup(), SignalKind::quit()]).context("cannot catch signals")?;
+    let mut shutdown = Shutdown::catch(&[SignalKind::hangup(), SignalKind::quit()])
+        .context("cannot catch signals")?;
     let listener =
         Listener::bind(config.network, &config.address, MOST_CONNECTIONS).await.with_context(
             || format!("snapshotter.listener.address: cannot listen on {:?}", config.address),

@@ -23,8 +23,7 @@ fn three(code: [Code; 3], changes: u8) -> Scenario {
 
 #[track_caller]
 fn assert_holds(mut scenario: Scenario) {
-    scenario.changes +=
-        perkey_testing::setting("CHANGES", 0);
+    scenario.changes += perkey_testing::setting("CHANGES", 0);
     match check(&scenario) {
         Ok(summary) => {
             println!("{:?}: {summary:?}", scenario.code);

@@ -2,8 +2,8 @@
 
 use perkey_testing::{ApiServer, Etcd};
 
-use crate::sandbox::Sandbox;
 use super::server::RBAC;
+use crate::sandbox::Sandbox;
 
 #[test]
 #[ignore = "needs etcd"]
@@ -79,13 +79,4 @@ fn pod_uses_its_own_account_and_namespace() {
     api.apply_in(&namespace, RBAC);
     sandbox.run(&pod).is(0, "");
     sandbox.run(&pod).is(0, &format!("in k8s://{namespace} was already done"));
-}
-
-#[test]
-#[ignore = "needs kube-apiserver"]
-fn api_server_accepts_the_example_manifests() {
-    let api = ApiServer::shared();
-    let namespace = api.namespace();
-    api.apply_in(&namespace, include_str!("../../../../../deploy/claims/cronjob.yaml"));
-    api.apply_in(&namespace, include_str!("../../../../../deploy/claims/migration.yaml"));
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use perkey_testing::{ApiServer, Proxy, Signal};
 
-use crate::sandbox::{Sandbox, signal};
 use super::server::{ETCD, Server};
+use crate::sandbox::{Sandbox, signal};
 
 macro_rules! on_both {
     ($($case:ident)*) => {$(

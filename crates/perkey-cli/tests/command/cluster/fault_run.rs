@@ -19,8 +19,8 @@ use perkey_testing::{ApiServer, Etcd, Process, Proxy, Signal, setting, wait_for,
 use rustix::process::{Pid, kill_process};
 
 use super::history::{Event, violations};
-use crate::sandbox::{PERKEY, Sandbox, children};
 use super::server::{Route, Server};
+use crate::sandbox::{PERKEY, Sandbox, children};
 
 const CONTENDERS: usize = 4;
 /// Kill comes a tenth of this before a successor can start, which a busy machine must have time for.

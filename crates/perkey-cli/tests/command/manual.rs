@@ -1,0 +1,152 @@
+//! The commands of the README and the recipes, run as they are written but for paths and addresses.
+//!
+//! Every program that they start is a stand-in that notes its call.
+
+use std::fs;
+
+use perkey_testing::{ApiServer, Etcd};
+use serde_json::Value;
+
+use crate::sandbox::Sandbox;
+
+const README: &str = include_str!("../../../../README.md");
+const RECIPES: &str = include_str!("../../../../docs/recipes.md");
+const CLUSTER_RECIPES: &str = include_str!("../../../../docs/cluster-recipes.md");
+const CRON_JOB: &str = include_str!("../../../../deploy/claims/cronjob.yaml");
+const MIGRATION: &str = include_str!("../../../../deploy/claims/migration.yaml");
+
+const STAND_INS: &str = "a apt-get b backup.sh cmd docker migrate report report.sh scheduler \
+                         server start-daemon sudo sync";
+const STAND_IN: &str = r#"#!/bin/sh
+name=${0##*/}
+[ "$name" = sudo ] && exec "$@"
+echo "${PERKEY_KEY:-}: $name${1:+ $1}" >>"$HOME/calls"
+case "$name $1" in
+  "migrate up") : >"$HOME/migrated" ;;
+  "migrate is-current") [ -e "$HOME/migrated" ] ;;
+esac
+"#;
+
+/// The fenced blocks of a page, each with its language.
+fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
+    page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+}
+
+/// Runs `script` twice in a new sandbox. Returns the calls of each run, as `KEY: PROGRAM ARGUMENT`.
+fn run_twice(script: &str) -> [String; 2] {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("stand-in"), STAND_IN).unwrap();
+    // Copied by a child: a file that this process writes may still be open in another test's fork.
+    let copy = format!("for name in {STAND_INS}; do install stand-in bin/$name; done");
+    sandbox.run(&format!("sh -c '{copy}'")).is(0, "");
+    // PATH then has nothing else, so that no recipe can start the real thing.
+    sandbox.run("ln -s /bin/sh /usr/bin/flock bin").is(0, "");
+    let script = ["/opt/jobs/", "/usr/local/bin/", "/app/", "./"]
+        .into_iter()
+        .fold(script.to_owned(), |script, folder| script.replace(folder, ""))
+        .replace("/var/lib/perkey", "shared")
+        .replace("/run/job.lock", "job.lock");
+    // It is noon, so that both runs fall on one day.
+    let offset = jiff::Timestamp::now().to_zoned(jiff::tz::TimeZone::UTC).hour() - 12;
+    let head = format!("export PATH=$HOME/bin TZ=NOON{offset} RELEASE=v2");
+    fs::write(sandbox.path("script"), format!("{head}\n{script}\n")).unwrap();
+    [(); 2].map(|()| {
+        sandbox.remove("calls");
+        let ended = sandbox.run("sh -e script");
+        assert_eq!(ended.code, 0, "{script}: {ended:#?}");
+        sandbox.lines("calls").join(", ")
+    })
+}
+
+#[test]
+fn readmes_first_command_runs_once() {
+    let line = README.lines().find(|line| line.starts_with("cargo run ")).unwrap();
+    let line = line.replace("cargo run --release --bin perkey --", "perkey");
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.run(&line).is(0, "").stdout, "ran once\n");
+    assert_eq!(sandbox.run(&line).is(0, "already done").stdout, "");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn readmes_examples_of_the_command_work() {
+    let etcd = Etcd::start();
+    let (_, script) = blocks(README).find(|(_, text)| text.starts_with("perkey run")).unwrap();
+    assert_eq!(script.matches("://").count(), script.matches("etcd://db1:2379").count());
+    assert_eq!(
+        run_twice(&script.replace("etcd://db1:2379", &etcd.store_address())),
+        ["backup: backup.sh, report: report.sh, migrate: migrate", "backup: backup.sh"]
+    );
+}
+
+#[test]
+fn every_recipe_works() {
+    let script = |(language, text): (&str, &str)| {
+        let command = |line: &str| match language {
+            "crontab" if line.starts_with("PERKEY_") => Some(format!("export {line}")),
+            "crontab" if line.starts_with('#') => None,
+            "crontab" => Some(line.split_whitespace().skip(5).collect::<Vec<_>>().join(" ")),
+            "ini" => line.strip_prefix("ExecStart=").map(String::from),
+            _ => Some(line.to_owned()),
+        };
+        text.lines().filter_map(command).collect::<Vec<_>>().join("\n")
+    };
+    let calls: Vec<_> = blocks(RECIPES).map(|block| run_twice(&script(block))).collect();
+    let expected = [
+        ["sync: sync, report: report", "sync: sync"],
+        ["migrate: migrate up, : server", ": server"],
+        ["migrate: migrate is-current, migrate: migrate up", "migrate: migrate is-current"],
+        ["scheduler: scheduler"; 2],
+        ["job: cmd"; 2],
+        ["upgrade: apt-get -y"; 2],
+        ["backup: docker rm, backup: docker run"; 2],
+    ];
+    assert_eq!(calls, expected);
+}
+
+#[test]
+fn every_counterpart_of_flock_runs_the_same_programs() {
+    let rows = RECIPES.lines().filter(|line| line.starts_with("| `flock"));
+    let rows: Vec<_> = rows.filter(|row| !row.contains("no counterpart")).collect();
+    assert_eq!(rows.len(), 5);
+    for row in rows {
+        let cells: Vec<_> = row.split('`').collect();
+        let [flock, _] = run_twice(&cells[1].replace('…', "/run/job.lock cmd"));
+        let [perkey, _] = run_twice(&cells[3].replace('…', "job -- cmd"));
+        assert!(!flock.is_empty() && perkey == flock.replace(':', "job:"), "{row}: {perkey}");
+    }
+}
+
+/// The command of a container as a script, with the environment and the account of its pod.
+fn pod_script(api: &ApiServer, namespace: &str, pod: &Value, container: &Value) -> String {
+    let account = api.service_account(namespace, pod["serviceAccountName"].as_str().unwrap());
+    let kubeconfig = account.in_namespace(namespace).kubeconfig();
+    let store = &container["env"][0];
+    assert_eq!(store["name"], "PERKEY_STORE");
+    let words = container["command"].as_array().unwrap().iter().map(Value::to_string);
+    let command = words.collect::<Vec<_>>().join(" ").replace("$(RELEASE)", "$RELEASE");
+    format!("KUBECONFIG={} PERKEY_STORE={} {command}", kubeconfig.display(), store["value"])
+}
+
+#[test]
+#[ignore = "needs kube-apiserver"]
+fn cluster_recipes_are_accepted_and_their_commands_run_once() {
+    let excerpts = blocks(CLUSTER_RECIPES).filter(|(language, _)| *language == "yaml");
+    for ((_, excerpt), manifest) in excerpts.zip([CRON_JOB, MIGRATION]) {
+        assert!(excerpt.lines().all(|line| manifest.contains(line.trim())), "{excerpt}");
+    }
+    let api = ApiServer::shared();
+    let namespace = api.namespace();
+    for manifest in [crate::cluster::server::RBAC, CRON_JOB, MIGRATION] {
+        api.apply_in(&namespace, manifest);
+    }
+    let job = api.get(&format!("/apis/batch/v1/namespaces/{namespace}/cronjobs/report"));
+    let pod = &job["spec"]["jobTemplate"]["spec"]["template"]["spec"];
+    let script = pod_script(api, &namespace, pod, &pod["containers"][0]);
+    assert_eq!(run_twice(&script), ["report: report", ""]);
+
+    let shop = api.get(&format!("/apis/apps/v1/namespaces/{namespace}/deployments/shop"));
+    let pod = &shop["spec"]["template"]["spec"];
+    let script = pod_script(api, &namespace, pod, &pod["initContainers"][0]);
+    assert_eq!(run_twice(&script), ["shop/migrate: migrate", ""]);
+}
