@@ -326,7 +326,7 @@ impl<'a> Injector<'a> {
                 self.read()
                     .iter()
                     .filter_map(alive)
-                    .last()
+                    .next_back()
                     .filter(|token| !world.sandbox.has(&format!("go-{token}")))
             });
             let name = self.history.iter().rev().find_map(|event| match event {
