@@ -110,6 +110,10 @@ pub(crate) struct Renewal {
 pub(crate) struct Ask {
     pub(crate) key: Key,
     pub(crate) slots: u32,
+    #[cfg_attr(
+        not(any(feature = "etcd", feature = "kubernetes", feature = "test-util")),
+        expect(dead_code, reason = "a folder's claims do not expire")
+    )]
     pub(crate) timing: Timing,
     pub(crate) holder: Holder,
     pub(crate) patience: Patience,
