@@ -123,7 +123,7 @@ fn bad_configuration_is_named_before_any_request() {
     }
     for flag in [
         "--create-timeout=0s",
-        "--drift-interval=5",
+        "--drift-interval=soon",
         "--cluster-id=",
         "--concurrency=0",
         "--listen=80",
