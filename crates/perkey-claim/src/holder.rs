@@ -1,5 +1,6 @@
 use std::fmt;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use jiff::Timestamp;
@@ -37,7 +38,7 @@ impl Holder {
             host: this_host(),
             pid: std::process::id(),
             program: tidy(&program.to_string_lossy()),
-            started: Process::myself().and_then(|me| me.stat()).ok().map(|stat| stat.starttime),
+            started: start_time(),
             since: Timestamp::now(),
             token: None,
         }
@@ -89,6 +90,8 @@ impl Holder {
         // The start time tells it from a process with the same id in another container.
         std::iter::successors(me, |child| Process::new(child.ppid).and_then(|p| p.stat()).ok())
             .skip(1)
+            // Further ancestors are older still.
+            .take_while(|stat| Some(stat.starttime) >= self.started)
             .any(|stat| Some(stat.starttime) == self.started && own_id(stat.pid) == Some(self.pid))
     }
 
@@ -113,6 +116,17 @@ impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (program, host) = (self.program.escape_debug(), self.host.escape_debug());
         write!(f, "{program} (pid {} on {host})", self.pid)
+    }
+}
+
+/// Remembered, since `/proc` is slow beside a claim on a warm connection. After a fork the id differs.
+fn start_time() -> Option<u64> {
+    static FIRST: OnceLock<(u32, Option<u64>)> = OnceLock::new();
+    let read = || Some(Process::myself().and_then(|me| me.stat()).ok()?.starttime);
+    let pid = std::process::id();
+    match *FIRST.get_or_init(|| (pid, read())) {
+        (first, Some(started)) if first == pid => Some(started),
+        _ => read(),
     }
 }
 

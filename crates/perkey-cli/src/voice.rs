@@ -1,15 +1,16 @@
 //! Everything that perkey itself prints.
 //!
-//! Messages are written by a thread, because stderr may be a full pipe or a paused terminal, and a supervisor that is
-//! stuck in a write misses its deadlines.
+//! A message that cannot be written at once is left to a thread, because stderr may be a full pipe or a paused
+//! terminal, and a supervisor that is stuck in a write misses its deadlines.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IoSlice, Write};
 use std::sync::OnceLock;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use perkey_program::text::printable;
+use rustix::io::{ReadWriteFlags, pwritev2};
 
 use crate::exit::{self, Failure};
 
@@ -18,17 +19,23 @@ const QUEUE: usize = 1024;
 const FLUSH_LIMIT: Duration = Duration::from_secs(10);
 
 enum Item {
-    Line(String),
+    Line(Vec<u8>),
     /// Dropped when everything before it has been written.
     Flush(#[expect(dead_code, reason = "only its drop matters")] mpsc::Sender<()>),
 }
 
-/// Started by the first message, so never before a fork. Holds `None` if no thread could be had.
+/// Started by a message, so never before a fork. Holds `None` if no thread could be had.
 static WRITER: OnceLock<Option<SyncSender<Item>>> = OnceLock::new();
 
 /// Writes one line to stderr.
 pub(crate) fn say(message: impl Display) {
-    let line = format!("perkey: {}\n", printable(message));
+    let mut line = format!("perkey: {}\n", printable(message)).into_bytes();
+    if WRITER.get().is_none() {
+        line.drain(..write_without_waiting(&line));
+        if line.is_empty() {
+            return;
+        }
+    }
     let writer = WRITER.get_or_init(|| {
         let (sender, items) = mpsc::sync_channel(QUEUE);
         let write_all = move || {
@@ -46,8 +53,15 @@ pub(crate) fn say(message: impl Display) {
     }
 }
 
-fn write(line: &str) {
-    io::stderr().write_all(line.as_bytes()).ok();
+/// Returns how much was written. Not every kind of file knows the flag, and those take nothing.
+fn write_without_waiting(line: &[u8]) -> usize {
+    const CURRENT_OFFSET: u64 = u64::MAX;
+    pwritev2(io::stderr(), &[IoSlice::new(line)], CURRENT_OFFSET, ReadWriteFlags::NOWAIT)
+        .unwrap_or(0)
+}
+
+fn write(line: &[u8]) {
+    io::stderr().write_all(line).ok();
 }
 
 /// Waits for the messages to be written. Call it before exiting.
