@@ -37,7 +37,9 @@ pub(super) enum Found<M: Manager> {
 }
 
 pub(super) struct Entry<M: Manager> {
-    pub(super) slot: Arc<Slot<M>>,
+    /// A copy of the slot's, so that a hit need not fetch the slot from memory.
+    key: M::Key,
+    slot: Arc<Slot<M>>,
     state: State<M>,
 }
 
@@ -149,7 +151,7 @@ impl<M: Manager> Entries<M> {
         let hash = self.shards.digest(key).hash;
         loop {
             let mut shard = self.shards.lock(hash);
-            let Some(entry) = shard.table.find(hash, |entry| entry.slot.key.borrow() == key) else {
+            let Some(entry) = shard.table.find(hash, |entry| entry.key.borrow() == key) else {
                 return self.start(shard, hash, key.to_owned(), create).map(Found::Creating);
             };
             match &entry.state {
@@ -186,11 +188,12 @@ impl<M: Manager> Entries<M> {
         if self.is_shut_down() {
             return Err(Error::ShutDown);
         }
+        let copy = key.clone();
         // Joined under the shard lock, so that keepers take their turns in the order of their entries.
         let turn = Place::join(Arc::clone(self), &key, 1, Waker::noop());
-        let slot = Arc::new(Slot::new(Arc::clone(self), key, hash));
+        let slot = Arc::new(Slot::new(Arc::clone(self), copy, hash));
         let flight = Arc::new(Latch::new());
-        let entry = Entry { slot: Arc::clone(&slot), state: State::Creating(Arc::clone(&flight)) };
+        let entry = Entry { key, slot: Arc::clone(&slot), state: State::Creating(Arc::clone(&flight)) };
         shard.table.insert_unique(hash, entry, |entry| entry.slot.hash);
         shard.misses += 1;
         self.unfinished.fetch_add(1, Ordering::Relaxed);
@@ -239,7 +242,7 @@ impl<M: Manager> Entries<M> {
     {
         self.retire_if(
             self.shards.digest(key).hash,
-            |entry| entry.slot.key.borrow() == key,
+            |entry| entry.key.borrow() == key,
             |_| Some(Cause::Invalidated),
         )
     }
@@ -277,7 +280,7 @@ impl<M: Manager> Entries<M> {
         }
     }
 
-    fn tell_keeper(Entry { slot, state }: Entry<M>, cause: Cause) {
+    fn tell_keeper(Entry { slot, state, .. }: Entry<M>, cause: Cause) {
         if let (State::Creating(flight), Cause::ShutDown) = (state, cause) {
             flight.set(Err(Error::ShutDown));
         }
@@ -295,7 +298,7 @@ impl<M: Manager> Entries<M> {
         Q: Hash + Eq + ?Sized,
     {
         let hash = self.shards.digest(key).hash;
-        self.shards.lock(hash).table.find(hash, |entry| entry.slot.key.borrow() == key)?.peek()
+        self.shards.lock(hash).table.find(hash, |entry| entry.key.borrow() == key)?.peek()
     }
 
     pub(super) fn list(&self) -> Vec<Counted<Usage<M>>> {

@@ -134,7 +134,10 @@ impl<M: Manager> Clone for Handle<M> {
 impl<M: Manager> Drop for Handle<M> {
     #[inline]
     fn drop(&mut self) {
-        self.usage.used.store(true, Relaxed);
+        // Looking first spares a write to a cache line that other threads read.
+        if !self.usage.used.load(Relaxed) {
+            self.usage.used.store(true, Relaxed);
+        }
         if let Some(last_use) = &self.usage.last_use {
             last_use.store(self.usage.instance.slot.entries.order.tick(), Relaxed);
         }
