@@ -14,6 +14,7 @@ mod voice;
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 use perkey_program::block_on;
 
@@ -33,7 +34,15 @@ fn dispatch() -> Result<u8, Failure> {
     // The wrapper needs no arguments. Forking before they are parsed spares copying the parser's pages.
     let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
     let keeper = is_run.then(run::become_keeper).transpose()?;
-    let Cli { store, action } = Cli::parse();
+    let Cli { store, action } = Cli::try_parse().or_else(|error| {
+        let is_misplaced =
+            matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::MissingRequiredArgument);
+        if is_run && is_misplaced && std::env::args_os().all(|word| word != "--") {
+            let message = "put -- before the command: perkey run [OPTIONS] KEY -- COMMAND...";
+            return Err(Failure::new(exit::USAGE, message));
+        }
+        error.exit()
+    })?;
     match action {
         Action::Run(args) => keeper.map_or_else(run::become_keeper, Ok)?.run(&store, *args),
         Action::Ls { prefix, json } => block_on(ls::ls(&store, &prefix, json))?,

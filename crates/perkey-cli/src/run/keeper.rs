@@ -181,7 +181,10 @@ async fn act(job: &Job, mut supervisor: Supervisor<'_>) -> Result<Act, Failure> 
         Ending::Stopped(stop) => Ok(Act::Other(stop.code())),
         Ending::NotStarted(errno) => {
             let code = if errno == Errno::ENOENT { exit::NOT_FOUND } else { exit::CANNOT_RUN };
-            Err(Failure::new(code, format!("cannot run {:?}: {}", job.command[0], errno.desc())))
+            let program = &job.command[0];
+            let is_script = code == exit::NOT_FOUND && program.as_encoded_bytes().contains(&b' ');
+            let hint = if is_script { "; for a shell command, write -- sh -c '...'" } else { "" };
+            Err(Failure::new(code, format!("cannot run {program:?}: {}{hint}", errno.desc())))
         }
     }
 }

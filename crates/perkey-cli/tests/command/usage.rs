@@ -44,8 +44,16 @@ fn wrong_usage_is_named_and_touches_nothing() {
     }
     sandbox.run("env PERKEY_STORE= perkey run k -- touch ran").is(2, "address is empty");
     sandbox.run("env TZ=No/Where perkey run --once-per day k -- touch ran").is(2, "No/Where");
+    for line in ["perkey run k", "perkey run k touch ran", "perkey run k touch -a ran"] {
+        sandbox.run(line).is(2, "put -- before the command");
+    }
     sandbox.run("perkey check k abc").is(2, "TOKEN");
     assert!(!sandbox.has("ran") && !sandbox.has("store") && !sandbox.has(".local"));
+}
+
+#[test]
+fn shell_command_in_one_word_is_told_to_use_a_shell() {
+    Sandbox::new().run("perkey run k -- 'true && true'").is(127, "sh -c");
 }
 
 #[test]
