@@ -1,5 +1,7 @@
 //! TLS settings from PEM files.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,6 +9,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::BuilderVerifierExt;
+
+const LARGEST_FILE: u64 = 16 << 20;
 
 /// Reads the files. This is done for each connection, so that renewed certificates are picked up.
 pub(super) fn configure(
@@ -54,7 +58,15 @@ pub(super) fn configure(
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {
-    std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        return Err(format!("{} is over 16 MiB, so it is not a PEM file", path.display()));
+    }
+    // A byte order mark would hide the first line from the parser.
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {

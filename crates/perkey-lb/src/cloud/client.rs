@@ -126,12 +126,11 @@ impl Client {
         authorization.set_sensitive(true);
         let url = root_url(variable("CLOUDSCALE_API_URL")?.as_deref().unwrap_or(DEFAULT_URL))
             .context("CLOUDSCALE_API_URL is not valid")?;
-        let timeout = variable("CLOUDSCALE_API_TIMEOUT")?.map_or(DEFAULT_TIMEOUT, |text| match text.parse::<u32>() {
-            Ok(seconds @ 1..) => Duration::from_secs(seconds.into()),
-            _ => {
-                tracing::warn!("CLOUDSCALE_API_TIMEOUT is not a positive number of seconds; using {DEFAULT_TIMEOUT:?}");
+        let timeout = variable("CLOUDSCALE_API_TIMEOUT")?.map_or(DEFAULT_TIMEOUT, |text| {
+            perkey_program::duration::timer(&text).unwrap_or_else(|why| {
+                tracing::warn!("CLOUDSCALE_API_TIMEOUT: {why}; using {DEFAULT_TIMEOUT:?}");
                 DEFAULT_TIMEOUT
-            }
+            })
         });
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("perkey-lb/", env!("CARGO_PKG_VERSION")))

@@ -116,3 +116,16 @@ fn password_is_never_shown() {
         );
     }
 }
+
+#[test]
+fn file_saved_on_windows_or_spaced_otherwise_means_the_same() {
+    let clean = include_str!("../../../../deploy/snapshotter/config.toml");
+    let read = |text: &str| {
+        let mut warnings = Vec::new();
+        (Config::parse(text, &mut warnings).unwrap(), warnings)
+    };
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    for text in [windows, clean.replace(" = ", "="), clean.replace('\n', " \t\n\t")] {
+        assert_eq!(read(&text), read(clean));
+    }
+}

@@ -193,7 +193,8 @@ impl<M: Manager> Entries<M> {
         let turn = Place::join(Arc::clone(self), &key, 1, Waker::noop());
         let slot = Arc::new(Slot::new(Arc::clone(self), copy, hash));
         let flight = Arc::new(Latch::new());
-        let entry = Entry { key, slot: Arc::clone(&slot), state: State::Creating(Arc::clone(&flight)) };
+        let entry =
+            Entry { key, slot: Arc::clone(&slot), state: State::Creating(Arc::clone(&flight)) };
         shard.table.insert_unique(hash, entry, |entry| entry.slot.hash);
         shard.misses += 1;
         self.unfinished.fetch_add(1, Ordering::Relaxed);

@@ -1,5 +1,7 @@
 //! Credentials, from flags and from the environment.
 
+use std::path::Path;
+
 use perkey_testing::{ApiServer, Etcd};
 
 use super::server::RBAC;
@@ -35,6 +37,7 @@ fn etcd_takes_flags_and_etcdctls_variables_and_shows_no_secret() {
             "certificate is not trusted",
         ),
         (format!("{login} perkey ls --store {store} --etcd-cacert {ca}"), 69, "client certificate"),
+        (format!("perkey ls --store {store} --etcd-cacert /dev/zero"), 69, "over 16 MiB"),
         (format!("perkey ls {flags} --etcd-user worker"), 2, "no password"),
         (format!("perkey ls --store {store} --etcd-cert {cert}"), 2, "--etcd-key"),
         (format!("{tls} {login} perkey ls --store {plain}"), 2, "write etcds://"),
@@ -79,4 +82,32 @@ fn pod_uses_its_own_account_and_namespace() {
     api.apply_in(&namespace, RBAC);
     sandbox.run(&pod).is(0, "");
     sandbox.run(&pod).is(0, &format!("in k8s://{namespace} was already done"));
+}
+
+/// Saves `file` again as a Windows editor would: with a byte order mark and CRLF.
+fn resaved(sandbox: &Sandbox, file: &Path, text: impl Fn(String) -> String) -> String {
+    let copy = sandbox.path(&format!("saved-{}", file.file_name().unwrap().display()));
+    let text = text(std::fs::read_to_string(file).unwrap()).replace('\n', "\r\n");
+    std::fs::write(&copy, format!("\u{feff}{text}")).unwrap();
+    copy.display().to_string()
+}
+
+#[test]
+#[ignore = "needs etcd and kube-apiserver"]
+fn credentials_saved_on_windows_work() {
+    let (sandbox, etcd) = (Sandbox::new(), Etcd::builder().client_certificates().start());
+    let files = etcd.certificates();
+    let [ca, cert, key] = [&files.authority, &files.client, &files.client_key]
+        .map(|file| resaved(&sandbox, file, |text| text));
+    let flags = format!("--etcd-cacert {ca} --etcd-cert {cert} --etcd-key {key}");
+    sandbox
+        .run(&format!("perkey run --store {} {flags} k -- true", etcd.store_address()))
+        .is(0, "");
+
+    let api = ApiServer::shared();
+    let kubeconfig = api.admin().in_namespace(&api.namespace()).kubeconfig();
+    let kubeconfig = resaved(&sandbox, &kubeconfig, |text| text.replace(",\"", ",\n  \""));
+    sandbox
+        .run(&format!("env KUBECONFIG={kubeconfig} perkey run --store k8s:// k -- true"))
+        .is(0, "");
 }
