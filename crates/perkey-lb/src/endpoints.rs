@@ -1,57 +1,41 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::Context;
-use axum::Router;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
-use tokio::net::TcpListener;
+use perkey_program::web::{self, OPEN_METRICS};
+use prometheus_client::encoding::text::encode;
+use reqwest::StatusCode;
 
 use crate::context::Locks;
 use crate::metrics::Metrics;
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
 /// Serves until the process ends.
-pub(crate) async fn start(
+pub(crate) fn start(
     address: SocketAddr,
-    metrics: &Arc<Metrics>,
+    metrics: Arc<Metrics>,
     locks: Arc<Locks>,
 ) -> anyhow::Result<()> {
-    let listener =
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = web::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     tracing::info!("listening on {}", listener.local_addr()?);
-    let (registry, waiters, metrics) =
-        (Arc::new(metrics.registry()), metrics.lock_waiters.clone(), Arc::clone(metrics));
-    let ready = move || async move {
-        match metrics.is_ready() {
-            true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
-        }
-    };
-    let scrape = move || async move {
-        waiters.set(
-            locks
-                .snapshot()
-                .iter()
-                .map(|key| key.waiters)
-                .sum::<usize>()
-                .try_into()
-                .unwrap_or(i64::MAX),
-        );
-        let mut text = String::new();
-        let encoded = prometheus_client::encoding::text::encode(&mut text, &registry);
-        encoded
-            .map(|()| ([(CONTENT_TYPE, OPEN_METRICS)], text))
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-    };
-    let routes = Router::new()
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(scrape));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    let registry = Arc::new(metrics.registry());
+    tokio::spawn(web::serve(listener, move |request| {
+        ready(match request.uri().path() {
+            "/readyz" if !metrics.is_ready() => {
+                web::line(StatusCode::SERVICE_UNAVAILABLE, "starting")
+            }
+            "/healthz" | "/readyz" => web::line(StatusCode::OK, "ok"),
+            "/metrics" => {
+                let waiters: usize = locks.snapshot().iter().map(|key| key.waiters).sum();
+                metrics.lock_waiters.set(waiters.try_into().unwrap_or(i64::MAX));
+                let mut text = String::new();
+                encode(&mut text, &registry).expect("writing to a string cannot fail");
+                web::reply(StatusCode::OK, OPEN_METRICS, text)
+            }
+            _ => web::line(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics"),
+        })
+    }));
     Ok(())
 }

@@ -27,7 +27,7 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
     let (metrics, locks) = (Arc::new(Metrics::default()), Arc::new(Locks::new()));
     let cloud = cloud::Client::from_environment(Arc::clone(&metrics))?;
     if let Some(address) = options.listen {
-        endpoints::start(address, &metrics, Arc::clone(&locks)).await?;
+        endpoints::start(address, Arc::clone(&metrics), Arc::clone(&locks))?;
     }
     let connection = tokio::select! {
         connection = Connection::open(options.common.cluster_id.clone()) => connection?,

@@ -8,6 +8,8 @@ pub mod log;
 #[cfg(feature = "daemon")]
 pub mod signals;
 pub mod text;
+#[cfg(feature = "web")]
+pub mod web;
 
 /// Runs `task` on this thread.
 ///

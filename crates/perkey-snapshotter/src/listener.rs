@@ -1,7 +1,7 @@
-//! Listening sockets.
+//! The socket that containerd connects to.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -32,27 +32,17 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub(crate) async fn bind(network: Network, address: &str, limit: usize) -> Result<Self> {
-        if network != Network::Unix {
-            return Ok(Self::tcp(resolve(network, address).await?, limit)?);
-        }
-        let (socket, file) = match address.strip_prefix('@') {
-            Some(name) => (UnixListener::bind(format!("\0{name}"))?, None),
-            None => {
-                bind_file(Path::new(address)).await.map(|(socket, file)| (socket, Some(file)))?
+        let (socket, _file) = match (network, address.strip_prefix('@')) {
+            (Network::Unix, Some(name)) => {
+                (Either::Left(UnixListener::bind(format!("\0{name}"))?), None)
             }
+            (Network::Unix, None) => {
+                let (socket, file) = bind_file(Path::new(address)).await?;
+                (Either::Left(socket), Some(file))
+            }
+            _ => (Either::Right(TcpListener::bind(resolve(network, address).await?).await?), None),
         };
-        Ok(Self {
-            _file: file,
-            socket: Either::Left(socket),
-            places: Arc::new(Semaphore::new(limit)),
-        })
-    }
-
-    pub(crate) fn tcp(address: SocketAddr, limit: usize) -> io::Result<Self> {
-        let socket = std::net::TcpListener::bind(address)?;
-        socket.set_nonblocking(true)?;
-        let socket = Either::Right(TcpListener::from_std(socket)?);
-        Ok(Self { _file: None, socket, places: Arc::new(Semaphore::new(limit)) })
+        Ok(Self { _file, socket, places: Arc::new(Semaphore::new(limit)) })
     }
 
     /// The port, if this is TCP.

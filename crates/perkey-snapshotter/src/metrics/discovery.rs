@@ -9,26 +9,23 @@ use anyhow::{Context, Result};
 use http::header::HOST;
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
+use perkey_program::web::{self, OPEN_METRICS};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 use super::Ports;
-use super::web::{self, MOST_CONNECTIONS};
-use crate::listener::Listener;
 use crate::resolver::Address;
 use crate::service::Service;
 use crate::vm::Cache;
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
 pub(crate) fn start(ports: Arc<Ports>, port: u16, service: Arc<Service>) -> Result<JoinHandle<()>> {
-    let listener = Listener::tcp((ports.ip, port).into(), MOST_CONNECTIONS).with_context(|| {
+    let listener = web::bind((ports.ip, port).into()).with_context(|| {
         format!(
             "snapshotter.metrics.service_discovery_port: cannot listen on port {port} of {}",
             ports.ip
         )
     })?;
-    tracing::info!(host = %ports.ip, port = listener.port(), "serving discovery and metrics");
+    tracing::info!(host = %ports.ip, port = listener.local_addr()?.port(), "serving discovery and metrics");
     Ok(tokio::spawn(web::serve(listener, move |request| {
         ready(if request.uri().path() == "/metrics" {
             web::reply(

@@ -4,7 +4,6 @@ mod discovery;
 mod own;
 mod ports;
 mod proxy;
-mod web;
 
 pub(crate) use discovery::start as start_discovery;
 pub(crate) use own::Own;

@@ -7,10 +7,11 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
+use perkey_program::web;
+use tokio::net::TcpListener;
 
-use super::web::MOST_CONNECTIONS;
 use crate::config::{Metrics, Network};
-use crate::listener::{self, Listener};
+use crate::listener;
 
 pub(crate) struct Ports {
     pub(super) ip: IpAddr,
@@ -43,7 +44,7 @@ impl Ports {
         if let Some(host) = &host {
             let usable = async {
                 let address = listener::resolve(Network::Tcp, &format!("{host}:0")).await?;
-                anyhow::Ok(Listener::tcp(address, 1).map(|_| address.ip())?)
+                anyhow::Ok(web::bind(address).map(|_| address.ip())?)
             };
             ip = usable
                 .await
@@ -62,7 +63,7 @@ impl Ports {
     }
 
     /// Listens on the next port that neither a proxy nor another program has.
-    pub(super) fn bind(self: &Arc<Self>) -> Option<(Listener, Reservation)> {
+    pub(super) fn bind(self: &Arc<Self>) -> Option<(TcpListener, Reservation)> {
         let mut state = self.state();
         if state.taken.len() == self.range.len() {
             return None;
@@ -72,7 +73,7 @@ impl Ports {
             if state.taken.contains(&port) {
                 continue;
             }
-            match Listener::tcp((self.ip, port).into(), MOST_CONNECTIONS) {
+            match web::bind((self.ip, port).into()) {
                 Ok(listener) => {
                     state.taken.insert(port);
                     state.last_given = port;

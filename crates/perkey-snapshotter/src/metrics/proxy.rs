@@ -9,10 +9,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use perkey_program::web::{self, Reply};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::ports::{Ports, Reservation};
-use super::web::{self, Reply};
 use crate::config::Dialer;
 use crate::resolver::Address;
 use crate::vsock;
@@ -32,10 +32,10 @@ impl Proxy {
             let socket = Arc::clone(&socket);
             async move {
                 if request.uri().path() != "/metrics" {
-                    return web::problem(StatusCode::NOT_FOUND, "only /metrics is served here");
+                    return web::line(StatusCode::NOT_FOUND, "only /metrics is served here");
                 }
                 let scraped = scrape(&socket, guest_port, dialer, request.headers()).await;
-                scraped.unwrap_or_else(|error| web::problem(StatusCode::BAD_GATEWAY, error))
+                scraped.unwrap_or_else(|error| web::line(StatusCode::BAD_GATEWAY, error))
             }
         }));
         Some(Self { server: AbortOnDropHandle::new(server), reservation })
