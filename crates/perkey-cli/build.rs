@@ -1,4 +1,4 @@
-//! Links `perkey` for a quick start, since it starts once for every job. docs/benchmarks.md has the effect.
+//! Links `perkey` for a quick start, since it starts once for every job.
 
 use std::env::var;
 use std::path::Path;
