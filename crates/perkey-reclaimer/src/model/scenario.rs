@@ -20,7 +20,7 @@ pub(super) enum Partitions {
     Never,
     /// A router of ours, any number of times, but not between a look and its takeovers. Each
     /// partition ends.
-    Passing,
+    Temporary,
     /// The same, at any step.
     AtAnyStep,
     /// The last Node's router, from the start and for good.
@@ -63,7 +63,7 @@ impl Scenario {
         room: PEERS.len(),
         late_node: false,
         rolling_update: false,
-        partitions: Partitions::Passing,
+        partitions: Partitions::Temporary,
         names_reused: true,
         routers_outlive_nodes: false,
         routers_come_back: false,
