@@ -71,9 +71,9 @@ fn unnamed_lock_keeps_its_keys_out_of_the_log() {
     assert_eq!((lines_with("unnamed").len(), lines_with("secret").len()), (2, 0));
 }
 
-struct Talking;
+struct LoggingManager;
 
-impl Manager for Talking {
+impl Manager for LoggingManager {
     type Key = u8;
     type Resource = ();
     type Error = io::Error;
@@ -91,7 +91,7 @@ impl Manager for Talking {
 #[tokio::test]
 async fn create_and_close_run_in_their_callers_spans() {
     listen();
-    let cache = ResourceCache::new(Talking);
+    let cache = ResourceCache::new(LoggingManager);
     cache.get(&1).instrument(tracing::info_span!("asker")).await.unwrap();
     tracing::info_span!("invalidator").in_scope(|| cache.invalidate(&1));
     cache.shutdown().await;

@@ -15,7 +15,7 @@ use crate::{Holder, RunStatus, Token};
 pub(super) type Violation = String;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) struct Tally {
+pub(super) struct Counts {
     pub(super) claims: u64,
     pub(super) faults: u64,
     pub(super) successes: u64,
@@ -25,7 +25,7 @@ pub(super) struct Tally {
     pub(super) stopped: u64,
 }
 
-impl std::ops::AddAssign for Tally {
+impl std::ops::AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.claims += other.claims;
         self.faults += other.faults;
@@ -57,7 +57,7 @@ struct KeyHistory {
 
 #[derive(Default)]
 pub(super) struct Checker {
-    pub(super) tally: Tally,
+    pub(super) counts: Counts,
     keys: BTreeMap<Key, KeyHistory>,
     server_is_back: Moment,
 }
@@ -82,9 +82,9 @@ impl Checker {
     ) -> Result<(), Violation> {
         let (name, key) = (request.key.as_str(), self.keys.entry(request.key.clone()).or_default());
         key.last_grant = now;
-        self.tally.claims += 1;
-        self.tally.shared += u64::from(claim.mode == Mode::Shared);
-        self.tally.lasting += u64::from(claim.holder.owner.is_some());
+        self.counts.claims += 1;
+        self.counts.shared += u64::from(claim.mode == Mode::Shared);
+        self.counts.lasting += u64::from(claim.holder.owner.is_some());
         if claim.ends <= now {
             return Ok(());
         }

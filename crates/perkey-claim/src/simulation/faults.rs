@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::checker::{Tally, Violation};
+use super::checker::{Counts, Violation};
 use super::workload::LONGEST_TTL;
 use super::world::{Pid, World};
 use crate::protocol::Moment;
@@ -20,11 +20,11 @@ pub(super) struct Link {
     /// The time that a message takes on top of about a millisecond, each way.
     pub(super) latency: Duration,
     /// What is wrong with it, and until when.
-    pub(super) trouble: Option<(Trouble, Moment)>,
+    pub(super) fault: Option<(LinkFault, Moment)>,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Trouble {
+pub(super) enum LinkFault {
     Cut,
     RepliesLost,
     RepliesDelayed(Duration),
@@ -39,10 +39,10 @@ pub(super) fn up_to(limit: Duration, rng: &mut Rng) -> Duration {
 }
 
 impl Link {
-    fn trouble(&self, now: Moment) -> Option<Trouble> {
-        self.trouble.filter(|(_, until)| *until > now).map(|(trouble, _)| match trouble {
-            Trouble::Failing(delay, cut) if now < cut => Trouble::RepliesDelayed(delay),
-            Trouble::Failing(..) => Trouble::Cut,
+    fn fault(&self, now: Moment) -> Option<LinkFault> {
+        self.fault.filter(|(_, until)| *until > now).map(|(fault, _)| match fault {
+            LinkFault::Failing(delay, cut) if now < cut => LinkFault::RepliesDelayed(delay),
+            LinkFault::Failing(..) => LinkFault::Cut,
             other => other,
         })
     }
@@ -50,18 +50,18 @@ impl Link {
     /// `None` if the message is lost.
     pub(super) fn delay(&self, now: Moment, rng: &mut Rng) -> Option<Duration> {
         let usual = self.latency + Duration::from_micros(rng.u64(500..1500));
-        match (self.trouble(now), rng.u8(..10)) {
-            (Some(Trouble::Cut), _) | (Some(Trouble::Unreliable), 0..2) => None,
-            (Some(Trouble::Unreliable), 2) => Some(up_to(LATEST, rng)),
-            (Some(Trouble::Unreliable), 3) => Some(up_to(Duration::from_secs(2), rng)),
+        match (self.fault(now), rng.u8(..10)) {
+            (Some(LinkFault::Cut), _) | (Some(LinkFault::Unreliable), 0..2) => None,
+            (Some(LinkFault::Unreliable), 2) => Some(up_to(LATEST, rng)),
+            (Some(LinkFault::Unreliable), 3) => Some(up_to(Duration::from_secs(2), rng)),
             _ => Some(usual),
         }
     }
 
     pub(super) fn reply_delay(&self, now: Moment, rng: &mut Rng) -> Option<Duration> {
-        match self.trouble(now) {
-            Some(Trouble::RepliesLost) => None,
-            Some(Trouble::RepliesDelayed(delay)) => Some(delay + self.delay(now, rng)?),
+        match self.fault(now) {
+            Some(LinkFault::RepliesLost) => None,
+            Some(LinkFault::RepliesDelayed(delay)) => Some(delay + self.delay(now, rng)?),
             _ => self.delay(now, rng),
         }
     }
@@ -69,17 +69,17 @@ impl Link {
 
 impl World {
     /// Strikes `count` times, at random moments, and then lets everything heal.
-    pub(super) fn run_faults(&mut self, count: u64) -> Result<Tally, Violation> {
+    pub(super) fn run_faults(&mut self, count: u64) -> Result<Counts, Violation> {
         for _ in 0..count {
             // Some pauses are long enough to show whether a key is stuck.
             let longest = if self.rng.u8(..10) == 0 { LONGEST_TTL * 14 } else { LONGEST_TTL };
             let end = self.now + up_to(longest, &mut self.rng);
             self.run_and_check_progress(end)?;
             self.strike();
-            self.checker.tally.faults += 1;
+            self.checker.counts.faults += 1;
         }
         self.run_and_check_progress(self.now + LONGEST_TTL * 14)?;
-        Ok(self.checker.tally)
+        Ok(self.checker.counts)
     }
 
     fn run_and_check_progress(&mut self, end: Moment) -> Result<(), Violation> {
@@ -105,7 +105,7 @@ impl World {
         let pid = self.victim();
         let ttl = self.processes[pid].ttl;
         let mut until = self.now + up_to(ttl * 3, &mut self.rng);
-        let trouble = match self.rng.u8(..14) {
+        let fault = match self.rng.u8(..14) {
             0 => {
                 self.kill(pid);
                 return self.add_worker();
@@ -117,22 +117,22 @@ impl World {
                 return;
             }
             2 => return self.strike_server(),
-            3 | 4 => Trouble::Cut,
-            5 => Trouble::RepliesLost,
+            3 | 4 => LinkFault::Cut,
+            5 => LinkFault::RepliesLost,
             6 => {
                 // Too slow to get a usable term, and for long.
                 until = self.now + up_to(LONGEST_TTL * 20, &mut self.rng);
-                Trouble::RepliesDelayed(ttl.mul_f64(0.35 + self.rng.f64() * 0.3))
+                LinkFault::RepliesDelayed(ttl.mul_f64(0.35 + self.rng.f64() * 0.3))
             }
-            7 => Trouble::RepliesDelayed(up_to(ttl / 3, &mut self.rng)),
+            7 => LinkFault::RepliesDelayed(up_to(ttl / 3, &mut self.rng)),
             8 | 9 => {
                 until += ttl;
-                Trouble::Failing(ttl * 3 / 10, self.now + up_to(ttl, &mut self.rng))
+                LinkFault::Failing(ttl * 3 / 10, self.now + up_to(ttl, &mut self.rng))
             }
-            _ => Trouble::Unreliable,
+            _ => LinkFault::Unreliable,
         };
         let process = &mut self.processes[pid];
-        process.link.trouble = Some((trouble, until));
+        process.link.fault = Some((fault, until));
         // What was held back may arrive later still.
         process.healthy_from = process.healthy_from.max(until + LATEST);
     }

@@ -11,7 +11,7 @@ mod world;
 
 use perkey_testing::setting;
 
-use self::checker::Tally;
+use self::checker::Counts;
 use self::world::World;
 use crate::protocol::planted::{Bug, PLANTED};
 use crate::protocol::step::Kind;
@@ -19,7 +19,7 @@ use crate::protocol::step::Kind;
 /// How many faults one world goes through.
 const FAULTS_PER_WORLD: u64 = 40;
 
-fn run(kind: Kind, seed: u64) -> Result<Tally, String> {
+fn run(kind: Kind, seed: u64) -> Result<Counts, String> {
     let mut world = World::with_workload(kind, seed);
     world.run_faults(FAULTS_PER_WORLD).map_err(|violation| {
         format!("{violation}, at {:?}. Replay {kind:?} with PERKEY_TEST_SEED={seed}", world.now)
@@ -28,7 +28,7 @@ fn run(kind: Kind, seed: u64) -> Result<Tally, String> {
 
 fn keeps_its_promises(kind: Kind) {
     let (claims, faults) = (setting("CLAIMS", 5_000), setting("FAULTS", 120));
-    let mut total = Tally::default();
+    let mut total = Counts::default();
     for seed in setting("SEED", 1).. {
         total += run(kind, seed).unwrap_or_else(|violation| panic!("{violation}"));
         if total.claims >= claims && total.faults >= faults {
@@ -36,7 +36,7 @@ fn keeps_its_promises(kind: Kind) {
         }
     }
     println!("{kind:?}: {total:?}");
-    let Tally { successes, skips, shared, lasting, stopped, .. } = total;
+    let Counts { successes, skips, shared, lasting, stopped, .. } = total;
     assert!([successes, skips, shared, lasting, stopped].iter().all(|count| *count > 0));
 }
 

@@ -1,8 +1,8 @@
-//! Single scenes of trouble, which on a real server would each wait out several TTLs.
+//! Single scenarios of overload and outage, which on a real server would each wait out several TTLs.
 
 use std::time::Duration;
 
-use super::faults::Trouble;
+use super::faults::LinkFault;
 use super::workload::{key, plain_ask};
 use super::world::{Pid, World};
 use crate::Error;
@@ -58,8 +58,8 @@ impl World {
         self.give(pid, Input::Command(id, Command::Finish(None))).unwrap();
     }
 
-    fn impair(&mut self, (pid, _): Caller, trouble: Trouble, time: Duration) {
-        self.processes[pid].link.trouble = Some((trouble, self.now + time));
+    fn impair(&mut self, (pid, _): Caller, fault: LinkFault, time: Duration) {
+        self.processes[pid].link.fault = Some((fault, self.now + time));
     }
 
     /// When the caller was first told something that `is_it` picks.
@@ -94,11 +94,11 @@ fn outage_of_a_third_of_the_ttl_disturbs_nobody_whenever_it_starts() {
         let (holder, waiter) = (world.claim(request()), world.claim(request()));
         for round in 0..60 {
             world.pass(TTL + Duration::from_millis(47));
-            let trouble = if round % 2 == 0 { Trouble::Cut } else { Trouble::RepliesLost };
+            let fault = if round % 2 == 0 { LinkFault::Cut } else { LinkFault::RepliesLost };
             // The server's third, which the holder's clock may stretch by a twentieth.
             [holder, waiter]
                 .into_iter()
-                .for_each(|caller| world.impair(caller, trouble, TTL * 19 / 60));
+                .for_each(|caller| world.impair(caller, fault, TTL * 19 / 60));
         }
         world.pass(TTL);
         assert_eq!((world.stopped(holder), world.granted(waiter)), (None, None));
@@ -109,7 +109,7 @@ fn outage_of_a_third_of_the_ttl_disturbs_nobody_whenever_it_starts() {
 fn slow_replies_do_not_use_up_the_deadline() {
     on_every_kind(|world| {
         let holder = world.claim(request());
-        world.impair(holder, Trouble::RepliesDelayed(TTL / 5), TTL * 10);
+        world.impair(holder, LinkFault::RepliesDelayed(TTL / 5), TTL * 10);
         world.pass(TTL * 10);
         assert_eq!(world.stopped(holder), None);
     });
@@ -119,7 +119,7 @@ fn slow_replies_do_not_use_up_the_deadline() {
 fn cut_off_holder_is_lost_before_its_successor_starts() {
     on_every_kind(|world| {
         let (holder, waiter) = (world.claim(request()), world.claim(request()));
-        world.impair(holder, Trouble::Cut, TTL * 10);
+        world.impair(holder, LinkFault::Cut, TTL * 10);
         world.pass(TTL * 3 / 2);
         let lost =
             world.heard(holder, |it| matches!(it, Output::ClaimState(it, Some(_)) if it.lost));
@@ -131,7 +131,7 @@ fn cut_off_holder_is_lost_before_its_successor_starts() {
 fn slow_waiter_says_so_and_lets_a_healthy_one_pass() {
     on_every_kind(|world| {
         let [holder, slow, healthy] = [(); 3].map(|()| world.claim(request()));
-        world.impair(slow, Trouble::RepliesDelayed(TTL * 2 / 5), TTL * 100);
+        world.impair(slow, LinkFault::RepliesDelayed(TTL * 2 / 5), TTL * 100);
         world.pass(TTL / 2);
         world.release(holder);
         world.pass(TTL * 2);
@@ -147,7 +147,7 @@ fn slow_waiter_says_so_and_lets_a_healthy_one_pass() {
 fn waiter_outlasts_an_outage_longer_than_its_ttl() {
     on_every_kind(|world| {
         let (holder, waiter) = (world.claim(request()), world.claim(request()));
-        world.impair(waiter, Trouble::Cut, TTL * 4);
+        world.impair(waiter, LinkFault::Cut, TTL * 4);
         world.pass(TTL * 2);
         world.release(holder);
         let other = world.claim(request());

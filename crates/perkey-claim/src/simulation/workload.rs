@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::checker::{Claimed, Violation};
 use super::faults::up_to;
-use super::world::{Happening, Pid, World};
+use super::world::{Event, Pid, World};
 use crate::protocol::Moment;
 use crate::protocol::client::{Id, Input};
 use crate::protocol::failure::OperationError;
@@ -85,7 +85,7 @@ impl World {
                 serial: 0,
                 is_leader: number == 2,
             });
-            self.schedule(self.now, Happening::Task(pid, number, 0));
+            self.schedule(self.now, Event::Task(pid, number, 0));
         }
     }
 
@@ -94,20 +94,20 @@ impl World {
         let task = &mut self.processes[pid].tasks[number];
         (task.state, task.serial) = (state, task.serial + 1);
         let serial = task.serial;
-        pause.into_iter().for_each(|pause| {
-            self.schedule(self.now + pause, Happening::Task(pid, number, serial))
-        });
+        pause
+            .into_iter()
+            .for_each(|pause| self.schedule(self.now + pause, Event::Task(pid, number, serial)));
     }
 
     fn rest(&mut self, pid: Pid, number: usize) {
-        let pause = up_to((self.pace * 4).min(Duration::from_secs(6)), &mut self.rng);
+        let pause = up_to((self.work_time * 4).min(Duration::from_secs(6)), &mut self.rng);
         self.enter(pid, number, State::Idle, Some(pause));
     }
 
     /// Mostly brief, and now and then longer than a TTL.
     fn work_time(&mut self, pid: Pid) -> Duration {
-        let is_long = self.rng.f64() < self.pace.as_secs_f64() / 12.0;
-        up_to(if is_long { self.processes[pid].ttl * 3 / 2 } else { self.pace }, &mut self.rng)
+        let is_long = self.rng.f64() < self.work_time.as_secs_f64() / 12.0;
+        up_to(if is_long { self.processes[pid].ttl * 3 / 2 } else { self.work_time }, &mut self.rng)
     }
 
     fn next_ask(&mut self, pid: Pid, number: usize) -> ClaimRequest {
@@ -117,7 +117,7 @@ impl World {
         match request.key.as_str() {
             "once" => {
                 request.recording.once = Some(Once::for_value(
-                    (self.now.as_millis() / (self.pace * 8).as_millis()).to_string(),
+                    (self.now.as_millis() / (self.work_time * 8).as_millis()).to_string(),
                 ));
                 (request.recording.history, request.latest) = (one_in(2), one_in(4));
             }
@@ -197,7 +197,7 @@ impl World {
                 let status =
                     if self.rng.u8(..5) == 0 { RunStatus::Failed } else { RunStatus::Succeeded };
                 let end = start.and_then(|start| start.end(status, None, self.wall()));
-                self.checker.tally.successes +=
+                self.checker.counts.successes +=
                     u64::from(end.is_some() && status == RunStatus::Succeeded);
                 self.enter(pid, number, State::Ending(id), None);
                 self.give(pid, Input::Command(id, Command::Finish(end.map(Box::new))))
@@ -280,7 +280,7 @@ impl World {
                 if let State::Holding { start, .. } = &mut self.processes[pid].tasks[number].state {
                     start.take_if(|_| result.is_err());
                 }
-                self.schedule(self.now + work, Happening::Task(pid, number, serial));
+                self.schedule(self.now + work, Event::Task(pid, number, serial));
             }
             (Output::ClaimState(claim_state, _), State::Holding { .. }) => {
                 let ends = process.moment_of(
@@ -289,14 +289,14 @@ impl World {
                 self.checker.holds_until(pid, number, ends);
                 // It uses its grace, and sometimes overruns it without acting.
                 if claim_state.stop.is_some() {
-                    self.checker.tally.stopped += 1;
+                    self.checker.counts.stopped += 1;
                     let delay = up_to(claim_state.grace * 3, &mut self.rng);
-                    self.schedule(self.now + delay, Happening::Task(pid, number, serial));
+                    self.schedule(self.now + delay, Event::Task(pid, number, serial));
                 }
             }
             (Output::Done(result), _) => {
                 let skipped = matches!(result, Err(OperationError::Other(Error::AlreadyDone(_))));
-                self.checker.tally.skips += u64::from(skipped);
+                self.checker.counts.skips += u64::from(skipped);
                 if let Err(OperationError::Other(error @ Error::SlotsDiffer { .. })) = result {
                     return Err(format!("a wrong refusal: {error}"));
                 }

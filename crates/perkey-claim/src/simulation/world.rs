@@ -22,7 +22,7 @@ use crate::stores::memory::model::Model;
 /// A process's place in [`World::processes`]. One that dies keeps its place.
 pub(super) type Pid = usize;
 
-pub(super) enum Happening {
+pub(super) enum Event {
     Input(Pid, Input),
     /// A client's timer, unless it has been set anew since.
     Timer(Pid),
@@ -63,13 +63,13 @@ pub(super) struct World {
     pub(super) now: Moment,
     pub(super) rng: Rng,
     /// How long tasks work and rest, roughly. Slow worlds have more faults for each claim.
-    pub(super) pace: Duration,
+    pub(super) work_time: Duration,
     pub(super) server: Model,
     /// What the server answers in place of doing its work, and until when.
     pub(super) refusal: Option<(Failure, Moment)>,
     pub(super) processes: Vec<Process>,
     pub(super) checker: Checker,
-    queue: BTreeMap<(Moment, u64), Happening>,
+    queue: BTreeMap<(Moment, u64), Event>,
     sequence: u64,
     watches: BTreeMap<(Pid, Id), OpenWatch>,
     /// Watches on their way to the server.
@@ -92,7 +92,7 @@ impl World {
         Self {
             now: Moment::ZERO,
             rng: Rng::with_seed(seed),
-            pace: Duration::from_millis([150, 12_000, 2_500][(seed % 3) as usize]),
+            work_time: Duration::from_millis([150, 12_000, 2_500][(seed % 3) as usize]),
             server: Model::new(kind),
             refusal: None,
             processes: Vec::new(),
@@ -139,14 +139,14 @@ impl World {
         {
             if told {
                 let ended = Input::WatchEnded(id, Some(Failure::unknown("reset")));
-                self.schedule(self.now, Happening::Input(pid, ended));
+                self.schedule(self.now, Event::Input(pid, ended));
             }
         }
     }
 
-    pub(super) fn schedule(&mut self, at: Moment, happening: Happening) {
+    pub(super) fn schedule(&mut self, at: Moment, event: Event) {
         self.sequence += 1;
-        self.queue.insert((at, self.sequence), happening);
+        self.queue.insert((at, self.sequence), event);
     }
 
     pub(super) fn run_until(&mut self, end: Moment) -> Result<(), Violation> {
@@ -158,39 +158,37 @@ impl World {
                 return Ok(());
             } else if expiry < next {
                 self.server.expire(self.now);
-            } else if let Some((_, happening)) = self.queue.pop_first() {
-                self.happen(happening)?;
+            } else if let Some((_, event)) = self.queue.pop_first() {
+                self.handle(event)?;
             }
             self.report_changes();
         }
     }
 
-    fn happen(&mut self, happening: Happening) -> Result<(), Violation> {
-        if let Happening::Input(pid, _) | Happening::Timer(pid) | Happening::Task(pid, ..) =
-            happening
-        {
+    fn handle(&mut self, event: Event) -> Result<(), Violation> {
+        if let Event::Input(pid, _) | Event::Timer(pid) | Event::Task(pid, ..) = event {
             let process = &self.processes[pid];
             if process.client.is_none() {
                 return Ok(());
             } else if process.frozen_until > self.now {
-                self.schedule(process.frozen_until, happening);
+                self.schedule(process.frozen_until, event);
                 return Ok(());
             }
         }
-        match happening {
-            Happening::Input(pid, input) => self.give(pid, input),
-            Happening::Timer(pid)
+        match event {
+            Event::Input(pid, input) => self.give(pid, input),
+            Event::Timer(pid)
                 if self.processes[pid].timer.take_if(|at| *at <= self.now).is_some() =>
             {
                 self.give(pid, Input::Timeout)
             }
-            Happening::Timer(_) => Ok(()),
-            Happening::Step(pid, id, step) => self.serve(pid, id, step),
-            Happening::Watch(pid, id, request) => {
+            Event::Timer(_) => Ok(()),
+            Event::Step(pid, id, step) => self.serve(pid, id, step),
+            Event::Watch(pid, id, request) => {
                 self.open_watch(pid, id, request);
                 Ok(())
             }
-            Happening::Task(pid, task, serial) => self.act(pid, task, serial),
+            Event::Task(pid, task, serial) => self.act(pid, task, serial),
         }
     }
 
@@ -222,7 +220,7 @@ impl World {
         let due = due.map(|due| process.moment_of(due).max(self.now));
         if let Some(due) = due.filter(|due| process.timer.is_none_or(|timer| *due < timer)) {
             process.timer = Some(due);
-            self.schedule(due, Happening::Timer(pid));
+            self.schedule(due, Event::Timer(pid));
         }
         while let Some((id, output)) =
             self.processes[pid].client.as_mut().and_then(Client::poll_output)
@@ -240,14 +238,14 @@ impl World {
         let delay = process.link.delay(self.now, &mut self.rng);
         match (request, delay) {
             (Request::Step(id, step, _), Some(delay)) => {
-                self.schedule(self.now + delay, Happening::Step(pid, id, step));
+                self.schedule(self.now + delay, Event::Step(pid, id, step));
             }
             (Request::Step(id, ..), None) => {
                 self.lose(pid, Input::Reply(id, Err(Failure::unknown("lost"))))
             }
             (Request::Watch(id, request), Some(delay)) => {
                 self.starting.insert((pid, id));
-                self.schedule(self.now + delay, Happening::Watch(pid, id, request));
+                self.schedule(self.now + delay, Event::Watch(pid, id, request));
             }
             (Request::Watch(id, _), None) => {
                 self.lose(pid, Input::WatchEnded(id, Some(Failure::unknown("lost"))));
@@ -262,7 +260,7 @@ impl World {
     /// The loss shows either as a broken connection or as silence.
     fn lose(&mut self, pid: Pid, failure: Input) {
         let delay = if self.rng.bool() { Duration::from_millis(2) } else { STEP_TIMEOUT };
-        self.schedule(self.now + delay, Happening::Input(pid, failure));
+        self.schedule(self.now + delay, Event::Input(pid, failure));
     }
 
     fn refuses(&self) -> Option<Failure> {
@@ -277,7 +275,7 @@ impl World {
         };
         match self.processes[pid].link.reply_delay(self.now, &mut self.rng) {
             Some(delay) => {
-                self.schedule(self.now + delay, Happening::Input(pid, Input::Reply(id, result)))
+                self.schedule(self.now + delay, Event::Input(pid, Input::Reply(id, result)))
             }
             None => self.lose(pid, Input::Reply(id, Err(Failure::unknown("lost")))),
         }
@@ -334,8 +332,7 @@ impl World {
             return;
         } else if let Some(failure) = self.refuses() {
             let ended = Input::WatchEnded(id, Some(failure));
-            return self
-                .schedule(self.now + Duration::from_millis(1), Happening::Input(pid, ended));
+            return self.schedule(self.now + Duration::from_millis(1), Event::Input(pid, ended));
         }
         self.watches.insert((pid, id), OpenWatch { request, last: self.now });
         self.report(pid, id);
@@ -368,7 +365,7 @@ impl World {
         view.iter_mut().filter(|_| process.is_old).for_each(as_old_release_sees);
         watch.last = watch.last.max(self.now + delay);
         let at = watch.last;
-        self.schedule(at, Happening::Input(pid, Input::Changed(id, view.map(Arc::new))));
+        self.schedule(at, Event::Input(pid, Input::Changed(id, view.map(Arc::new))));
     }
 }
 

@@ -8,14 +8,14 @@ use perkey_testing::wait_until;
 use serde_json::{Value, json};
 
 use crate::fixture::{FINALIZER, Fixture, annotation, ingress, items, key, text};
-use crate::layout::without_flaw;
+use crate::layout::wait_for_no_mismatch;
 
 const KINDS: [Kind; 5] = [Kind::Balancer, Kind::Pool, Kind::Member, Kind::Listener, Kind::Monitor];
 
 impl Fixture {
     /// Waits until the objects of a kind have just these values at `pointer`.
     pub(crate) fn expect(&self, balancer: &str, kind: Kind, pointer: &str, want: &[Value]) {
-        without_flaw(|| {
+        wait_for_no_mismatch(|| {
             let objects = self.under(balancer, kind);
             let mut has: Vec<_> = objects
                 .iter()

@@ -12,7 +12,7 @@ use perkey_testing::{setting, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::fixture::{Fixture, INTENT, annotation, items, key, text};
-use crate::layout::without_flaw;
+use crate::layout::wait_for_no_mismatch;
 use crate::replica::Replica;
 
 const FLAGS: [&str; 3] = ["--claim-ttl=2s", "--create-timeout=4s", "--drift-interval=1s"];
@@ -195,7 +195,7 @@ impl Run {
     }
 
     /// What keeps the cluster and the cloud from being in step, if anything.
-    fn flaw(&self) -> Option<String> {
+    fn mismatch(&self) -> Option<String> {
         if !self.fixture.cloud.is_settled() {
             return Some("writes are under way".into());
         }
@@ -210,8 +210,8 @@ impl Run {
                 return Some(format!("unfinished: {metadata}"));
             }
             if wants {
-                if let flaw @ Some(_) = self.fixture.flaw(service) {
-                    return flaw;
+                if let mismatch @ Some(_) = self.fixture.mismatch(service) {
+                    return mismatch;
                 }
                 let uuid = annotation(service, "uuid").unwrap();
                 assert!(recorded.insert(uuid.to_owned()), "two Services share {uuid}");
@@ -240,7 +240,7 @@ fn faults_leave_one_correct_balancer_for_each_service_and_no_other() {
         (0..3).for_each(|_| run.edit());
         run.fault(round);
         if (round + 1) % 50 == 0 || round + 1 == count {
-            without_flaw(|| run.flaw());
+            wait_for_no_mismatch(|| run.mismatch());
             checks += 1;
         }
     }

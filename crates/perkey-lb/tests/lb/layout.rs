@@ -77,7 +77,7 @@ impl Fixture {
     }
 
     /// What is wrong with the Service's balancer or status, if anything.
-    pub(crate) fn flaw(&self, service: &Value) -> Option<String> {
+    pub(crate) fn mismatch(&self, service: &Value) -> Option<String> {
         let (name, uuid) =
             (&service["metadata"]["name"], annotation(service, "uuid").unwrap_or("none"));
         let nodes = self.api.get(
@@ -97,17 +97,17 @@ impl Fixture {
 
     /// Waits until the Service has a correct balancer, and returns its UUID.
     pub(crate) fn correct(&self, name: &str) -> String {
-        without_flaw(|| self.flaw(&self.service(name)));
+        wait_for_no_mismatch(|| self.mismatch(&self.service(name)));
         self.ready(name)
     }
 }
 
-/// Waits until `flaw` finds none, and fails with the last one that it found.
-pub(crate) fn without_flaw(mut flaw: impl FnMut() -> Option<String>) {
+/// Waits until `mismatch` finds none, and fails with the last one that it found.
+pub(crate) fn wait_for_no_mismatch(mut mismatch: impl FnMut() -> Option<String>) {
     let started = std::time::Instant::now();
-    wait_until("no flaw", || {
-        flaw()
-            .inspect(|flaw| assert!(started.elapsed() < PATIENCE.mul_f32(0.9), "{flaw}"))
+    wait_until("no mismatch", || {
+        mismatch()
+            .inspect(|mismatch| assert!(started.elapsed() < PATIENCE.mul_f32(0.9), "{mismatch}"))
             .is_none()
     });
 }

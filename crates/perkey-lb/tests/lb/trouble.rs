@@ -98,7 +98,7 @@ fn value_that_the_cloud_rejects_tears_nothing_down() {
     fixture.annotate("web", &[("pool-algorithm", "round_robin"), ("listener-protocol", "quic")]);
     fixture.event("web", "SyncLoadBalancerFailed", "listener quic/80");
     assert!(fixture.writes().iter().all(|write| write.method == "POST"));
-    assert_eq!(fixture.flaw(&fixture.service("web")), None);
+    assert_eq!(fixture.mismatch(&fixture.service("web")), None);
 }
 
 #[test]

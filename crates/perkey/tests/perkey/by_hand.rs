@@ -56,29 +56,29 @@ impl<'a, T> Task<'a, T> {
 
 /// Keys that all share one hash, and so one shard, and that can panic in one of their traits.
 #[derive(Debug)]
-pub(crate) enum Awkward {
+pub(crate) enum CollidingKey {
     Plain(u8),
     PanicsInHash,
     PanicsInEq,
     PanicsInClone,
 }
 
-impl Hash for Awkward {
+impl Hash for CollidingKey {
     fn hash<H: Hasher>(&self, _: &mut H) {
         assert!(!matches!(self, Self::PanicsInHash));
     }
 }
 
-impl PartialEq for Awkward {
+impl PartialEq for CollidingKey {
     fn eq(&self, other: &Self) -> bool {
         assert!(!matches!(self, Self::PanicsInEq) && !matches!(other, Self::PanicsInEq));
         matches!((self, other), (Self::Plain(a), Self::Plain(b)) if a == b)
     }
 }
 
-impl Eq for Awkward {}
+impl Eq for CollidingKey {}
 
-impl Clone for Awkward {
+impl Clone for CollidingKey {
     fn clone(&self) -> Self {
         match self {
             Self::Plain(n) => Self::Plain(*n),

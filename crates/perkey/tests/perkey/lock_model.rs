@@ -8,7 +8,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::by_hand::{Awkward, Task};
+use crate::by_hand::{CollidingKey, Task};
 
 const KEYS: u8 = 4;
 /// The model's weight of a writer.
@@ -33,14 +33,14 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 type Held<'a> = Box<dyn Debug + 'a>;
 
-enum Subject<K> {
+enum AnyLock<K> {
     Mutex(KeyedMutex<K>),
     RwLock(KeyedRwLock<K>),
     /// With the weight that stands for writing.
     Semaphore(KeyedSemaphore<K>, usize),
 }
 
-impl<K: Hash + Eq + Clone + Debug> Subject<K> {
+impl<K: Hash + Eq + Clone + Debug> AnyLock<K> {
     fn weight(&self, keys: usize, write: bool) -> usize {
         match self {
             Self::RwLock(_) if write => WHOLE,
@@ -108,7 +108,7 @@ fn fits(earlier: &[Caller], key: u8, weight: usize, limit: usize) -> bool {
 }
 
 fn compare<K: Hash + Eq + Clone + Debug>(
-    subject: &Subject<K>,
+    lock: &AnyLock<K>,
     limit: usize,
     key: fn(u8) -> K,
     steps: &[Step],
@@ -120,13 +120,13 @@ fn compare<K: Hash + Eq + Clone + Debug>(
     for step in steps {
         match step {
             Step::Ask { keys, write, wait } => {
-                let weight = subject.weight(keys.len(), *write);
+                let weight = lock.weight(keys.len(), *write);
                 let real: Vec<_> = keys.iter().copied().map(key).collect();
                 let state = if *wait {
-                    let mut task = Task::new(subject.take(real, *write));
+                    let mut task = Task::new(lock.take(real, *write));
                     Some(task.poll().ok_or(task))
                 } else {
-                    subject.try_take(&real, *write).map(Ok)
+                    lock.try_take(&real, *write).map(Ok)
                 };
                 assert_eq!(matches!(state, Some(Ok(_))), admits(&callers, keys, weight));
                 callers.extend(state.map(|state| Caller { keys: keys.clone(), weight, state }));
@@ -146,7 +146,7 @@ fn compare<K: Hash + Eq + Clone + Debug>(
             Step::Drop(index) => drop(callers.remove(index.index(callers.len()))),
         }
 
-        let (len, snapshot) = subject.state();
+        let (len, snapshot) = lock.state();
         assert_eq!(len, snapshot.len());
         for k in 0..KEYS {
             let asking =
@@ -162,14 +162,14 @@ fn compare<K: Hash + Eq + Clone + Debug>(
         }
     }
     drop(callers);
-    assert_eq!(subject.state().0, 0);
+    assert_eq!(lock.state().0, 0);
 }
 
 fn compare_each_lock<K: Hash + Eq + Clone + Debug>(key: fn(u8) -> K, steps: &[Step]) {
-    compare(&Subject::Mutex(KeyedMutex::new()), 1, key, steps);
-    compare(&Subject::RwLock(KeyedRwLock::new()), WHOLE, key, steps);
+    compare(&AnyLock::Mutex(KeyedMutex::new()), 1, key, steps);
+    compare(&AnyLock::RwLock(KeyedRwLock::new()), WHOLE, key, steps);
     for weight in [0, 2, 3] {
-        compare(&Subject::Semaphore(KeyedSemaphore::new(3), weight), 3, key, steps);
+        compare(&AnyLock::Semaphore(KeyedSemaphore::new(3), weight), 3, key, steps);
     }
 }
 
@@ -183,6 +183,6 @@ proptest! {
 
     #[test]
     fn locks_match_the_model_when_all_hashes_collide(steps in steps()) {
-        compare_each_lock(Awkward::Plain, &steps);
+        compare_each_lock(CollidingKey::Plain, &steps);
     }
 }

@@ -11,12 +11,12 @@ use crate::by_hand::Task;
 const KEYS: usize = 3;
 
 /// Adds up the weight of those inside each key.
-struct Rooms {
+struct Occupancy {
     inside: [AtomicUsize; KEYS],
     limit: usize,
 }
 
-impl Rooms {
+impl Occupancy {
     fn visit<G>(&self, guard: Option<G>, keys: &[usize], weight: usize) {
         if guard.is_none() {
             return;
@@ -37,14 +37,14 @@ impl Rooms {
     }
 }
 
-fn stress(limit: usize, step: impl Fn(&Rooms, usize) + Sync) {
-    let rooms = Rooms { inside: Default::default(), limit };
+fn stress(limit: usize, step: impl Fn(&Occupancy, usize) + Sync) {
+    let occupancy = Occupancy { inside: Default::default(), limit };
     thread::scope(|scope| {
         for seed in 0..crate::more_threads_than_cores() {
-            let (rooms, step) = (&rooms, &step);
+            let (occupancy, step) = (&occupancy, &step);
             scope.spawn(move || {
                 fastrand::seed(seed as u64);
-                (0..3000 * crate::scale()).for_each(|_| step(rooms, fastrand::usize(..KEYS)));
+                (0..3000 * crate::scale()).for_each(|_| step(occupancy, fastrand::usize(..KEYS)));
             });
         }
     });
@@ -59,17 +59,19 @@ fn impatient<T>(future: impl Future<Output = T>) -> Option<T> {
 #[test]
 fn mutex_never_has_two_holders() {
     let locks = KeyedMutex::new();
-    stress(1, |rooms, key| {
+    stress(1, |occupancy, key| {
         let pair = [key, (key + fastrand::usize(1..KEYS)) % KEYS];
         match fastrand::u8(..6) {
-            0 => rooms.visit(Some(locks.blocking_lock(&key)), &[key], 1),
-            1 => rooms.visit(locks.try_lock(&key), &[key], 1),
-            2 => {
-                rooms.visit(locks.blocking_lock_timeout(&key, Duration::from_micros(20)), &[key], 1)
-            }
-            3 => rooms.visit(impatient(locks.lock(&key)), &[key], 1),
-            4 => rooms.visit(impatient(locks.lock_many(&pair)), &pair, 1),
-            _ => rooms.visit(Some(locks.blocking_lock_many(&pair)), &pair, 1),
+            0 => occupancy.visit(Some(locks.blocking_lock(&key)), &[key], 1),
+            1 => occupancy.visit(locks.try_lock(&key), &[key], 1),
+            2 => occupancy.visit(
+                locks.blocking_lock_timeout(&key, Duration::from_micros(20)),
+                &[key],
+                1,
+            ),
+            3 => occupancy.visit(impatient(locks.lock(&key)), &[key], 1),
+            4 => occupancy.visit(impatient(locks.lock_many(&pair)), &pair, 1),
+            _ => occupancy.visit(Some(locks.blocking_lock_many(&pair)), &pair, 1),
         }
     });
     assert_eq!(locks.len(), 0);
@@ -78,11 +80,11 @@ fn mutex_never_has_two_holders() {
 #[test]
 fn writer_never_has_company() {
     let locks = KeyedRwLock::new();
-    stress(10_000, |rooms, key| match fastrand::u8(..4) {
-        0 => rooms.visit(Some(locks.blocking_read(&key)), &[key], 1),
-        1 => rooms.visit(impatient(locks.read(&key)), &[key], 1),
-        2 => rooms.visit(Some(locks.blocking_write(&key)), &[key], 10_000),
-        _ => rooms.visit(impatient(locks.write(&key)), &[key], 10_000),
+    stress(10_000, |occupancy, key| match fastrand::u8(..4) {
+        0 => occupancy.visit(Some(locks.blocking_read(&key)), &[key], 1),
+        1 => occupancy.visit(impatient(locks.read(&key)), &[key], 1),
+        2 => occupancy.visit(Some(locks.blocking_write(&key)), &[key], 10_000),
+        _ => occupancy.visit(impatient(locks.write(&key)), &[key], 10_000),
     });
     assert_eq!(locks.len(), 0);
 }
@@ -90,9 +92,9 @@ fn writer_never_has_company() {
 #[test]
 fn semaphore_never_exceeds_its_permits() {
     let locks = KeyedSemaphore::new(2);
-    stress(2, |rooms, key| match fastrand::bool() {
-        true => rooms.visit(Some(locks.blocking_acquire(&key)), &[key], 1),
-        false => rooms.visit(impatient(locks.acquire(&key)), &[key], 1),
+    stress(2, |occupancy, key| match fastrand::bool() {
+        true => occupancy.visit(Some(locks.blocking_acquire(&key)), &[key], 1),
+        false => occupancy.visit(impatient(locks.acquire(&key)), &[key], 1),
     });
     assert_eq!(locks.len(), 0);
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use perkey::{KeyedMutex, KeyedRwLock, KeyedSemaphore, OwnedKeyedMutexGuard};
 
-use crate::by_hand::{Awkward, Task};
+use crate::by_hand::{CollidingKey, Task};
 
 #[test]
 fn waiters_are_served_in_order_and_never_overtaken() {
@@ -114,17 +114,17 @@ fn panicking_holder_poisons_nothing() {
 
 #[test]
 fn panicking_key_leaves_the_other_keys_usable() {
-    for bad in [Awkward::PanicsInHash, Awkward::PanicsInEq, Awkward::PanicsInClone] {
+    for bad in [CollidingKey::PanicsInHash, CollidingKey::PanicsInEq, CollidingKey::PanicsInClone] {
         let locks = KeyedMutex::new();
-        let held = locks.try_lock(&Awkward::Plain(1)).unwrap();
-        let waiter = Task::waiting(locks.lock(&Awkward::Plain(1)));
+        let held = locks.try_lock(&CollidingKey::Plain(1)).unwrap();
+        let waiter = Task::waiting(locks.lock(&CollidingKey::Plain(1)));
         assert!(catch_unwind(|| locks.try_lock(&bad)).is_err());
-        drop(locks.try_lock(&Awkward::Plain(2)).unwrap());
+        drop(locks.try_lock(&CollidingKey::Plain(2)).unwrap());
         assert!(catch_unwind(|| locks.try_lock(&bad)).is_err());
-        assert!(catch_unwind(|| locks.try_lock_many([&Awkward::Plain(3), &bad])).is_err());
+        assert!(catch_unwind(|| locks.try_lock_many([&CollidingKey::Plain(3), &bad])).is_err());
 
         assert_eq!(locks.len(), 1);
-        drop(locks.try_lock_many([&Awkward::Plain(2), &Awkward::Plain(3)]).unwrap());
+        drop(locks.try_lock_many([&CollidingKey::Plain(2), &CollidingKey::Plain(3)]).unwrap());
         drop(held);
         drop(waiter.finish());
         assert!(locks.is_empty());
@@ -133,7 +133,7 @@ fn panicking_key_leaves_the_other_keys_usable() {
 
 #[test]
 fn waker_may_release_a_key_when_it_is_woken_or_dropped() {
-    struct Owner(Mutex<Option<OwnedKeyedMutexGuard<Awkward>>>);
+    struct Owner(Mutex<Option<OwnedKeyedMutexGuard<CollidingKey>>>);
     impl Wake for Owner {
         fn wake(self: Arc<Self>) {
             self.0.lock().unwrap().take();
@@ -142,10 +142,10 @@ fn waker_may_release_a_key_when_it_is_woken_or_dropped() {
 
     for ending in ["woken", "replaced", "cancelled"] {
         let locks = Arc::new(KeyedMutex::new());
-        let holder = locks.try_lock(&Awkward::Plain(1));
-        let mut waiter = Box::pin(locks.lock(&Awkward::Plain(1)));
+        let holder = locks.try_lock(&CollidingKey::Plain(1));
+        let mut waiter = Box::pin(locks.lock(&CollidingKey::Plain(1)));
         let waker =
-            Waker::from(Arc::new(Owner(Mutex::new(locks.try_lock_owned(&Awkward::Plain(2))))));
+            Waker::from(Arc::new(Owner(Mutex::new(locks.try_lock_owned(&CollidingKey::Plain(2))))));
         assert!(waiter.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
         drop(waker);
         assert_eq!(locks.len(), 2);

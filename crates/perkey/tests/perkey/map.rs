@@ -6,7 +6,7 @@ use std::thread;
 
 use perkey::KeyedMap;
 
-use crate::by_hand::{Awkward, Task};
+use crate::by_hand::{CollidingKey, Task};
 
 #[test]
 fn waiter_sees_what_the_holder_left() {
@@ -24,16 +24,16 @@ fn waiter_sees_what_the_holder_left() {
 fn value_outlives_a_panicking_holder_and_panicking_keys() {
     let map = KeyedMap::new();
     let outcome = catch_unwind(|| {
-        let mut held = map.blocking_lock(&Awkward::Plain(1));
+        let mut held = map.blocking_lock(&CollidingKey::Plain(1));
         *held = Some(7);
         panic!("while holding");
     });
     assert!(outcome.is_err());
-    for bad in [Awkward::PanicsInHash, Awkward::PanicsInEq, Awkward::PanicsInClone] {
+    for bad in [CollidingKey::PanicsInHash, CollidingKey::PanicsInEq, CollidingKey::PanicsInClone] {
         assert!(catch_unwind(|| drop(map.try_lock(&bad))).is_err());
     }
     assert!(map.snapshot().is_empty());
-    assert_eq!(map.into_entries(), [(Awkward::Plain(1), 7)]);
+    assert_eq!(map.into_entries(), [(CollidingKey::Plain(1), 7)]);
 }
 
 #[test]
@@ -42,8 +42,8 @@ fn map_matches_a_plain_one_when_all_hashes_collide() {
     let mut rng = fastrand::Rng::with_seed(1);
     for step in 0..2000 {
         let key = rng.u8(..6);
-        if let Some(guard) = map.try_lock(&Awkward::Plain(key)) {
-            assert_eq!(guard.as_ref(), &Awkward::Plain(key));
+        if let Some(guard) = map.try_lock(&CollidingKey::Plain(key)) {
+            assert_eq!(guard.as_ref(), &CollidingKey::Plain(key));
             assert_eq!(*guard, plain.get(&key).copied());
             assert!(held.insert(key, guard).is_none());
         } else {

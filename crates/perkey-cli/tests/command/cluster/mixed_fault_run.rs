@@ -31,7 +31,7 @@ const KINDS: [(&str, &str); 7] = [
 ];
 
 /// The modes that held a key at the same time, for each moment of the history.
-fn companies(history: &[String]) -> BTreeSet<(&str, Vec<&str>)> {
+fn concurrent_modes(history: &[String]) -> BTreeSet<(&str, Vec<&str>)> {
     let last: BTreeMap<_, _> = history.iter().zip(0..).collect();
     let (mut acting, mut found) = (BTreeSet::<&String>::new(), BTreeSet::new());
     for (line, number) in history.iter().zip(0..) {
@@ -53,7 +53,9 @@ fn is_allowed((key, modes): &(&str, Vec<&str>)) -> bool {
 #[test]
 fn checker_fails_each_kind_of_overlap() {
     let passes = |history: &str| {
-        companies(&history.split(", ").map(String::from).collect::<Vec<_>>()).iter().all(is_allowed)
+        concurrent_modes(&history.split(", ").map(String::from).collect::<Vec<_>>())
+            .iter()
+            .all(is_allowed)
     };
     assert!(passes(
         "a shared one, b shared one, c slot two, d lasting two, a shared one, c slot two, e lasting one"
@@ -140,14 +142,15 @@ fn run(routes: &[Route; CONTENDERS], mut restart_server: impl FnMut()) {
             ("one", vec!["shared"; 2]),
             ("two", vec!["lasting", "slot"]),
         ];
-        for company in wanted {
-            wait_until(&format!("{company:?}"), || {
-                companies(&sandbox.lines("history")).contains(&company)
+        for modes in wanted {
+            wait_until(&format!("{modes:?}"), || {
+                concurrent_modes(&sandbox.lines("history")).contains(&modes)
             });
         }
     });
     let history = sandbox.lines("history");
-    let overlaps: Vec<_> = companies(&history).into_iter().filter(|it| !is_allowed(it)).collect();
+    let overlaps: Vec<_> =
+        concurrent_modes(&history).into_iter().filter(|it| !is_allowed(it)).collect();
     assert!(overlaps.is_empty(), "seed {seed}: {overlaps:?} in {history:#?}");
 }
 

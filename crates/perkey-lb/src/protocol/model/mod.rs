@@ -16,7 +16,7 @@ use world::{Leader, Service, Stage, World};
 
 /// A part of the rule that is taken away, to show that the search would notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Weakness {
+enum Bug {
     /// A leader takes no notice of an intent that another has left.
     IgnoresIntent,
     /// Writes to the Service apply whatever has changed since it was read.
@@ -34,12 +34,12 @@ struct Rules {
     is_hostile: bool,
     /// An admission policy forbids the `uuid` annotation.
     forbids_uuid: bool,
-    weakness: Option<Weakness>,
+    bug: Option<Bug>,
 }
 
 impl Rules {
-    fn is(self, weakness: Weakness) -> bool {
-        self.weakness == Some(weakness)
+    fn has(self, bug: Bug) -> bool {
+        self.bug == Some(bug)
     }
 }
 
@@ -259,7 +259,7 @@ fn strike(world: &mut World, fault: Fault, rules: Rules) {
     }
     match fault {
         Fault::Refuse => _ = world.deliver(0, Reply::Refused),
-        Fault::Delay if rules.is(Weakness::TakesSilenceForRefusal) => {
+        Fault::Delay if rules.has(Bug::TakesSilenceForRefusal) => {
             _ = world.deliver(0, Reply::Refused)
         }
         Fault::LoseRequest | Fault::Delay => _ = world.deliver(0, Reply::Failed),
@@ -387,18 +387,18 @@ fn restored_service_inherits_its_balancer_and_never_loses_it() {
 
 #[test]
 fn search_finds_a_duplicate_or_an_orphan_when_the_rule_is_weakened() {
-    for (weakness, edits, violation) in [
-        (Weakness::IgnoresIntent, 0, Violation::Duplicate),
-        (Weakness::IgnoresIntent, 1, Violation::Orphan),
-        (Weakness::WritesUnconditionally, 0, Violation::Duplicate),
-        (Weakness::TakesSilenceForRefusal, 0, Violation::Duplicate),
-        (Weakness::TrustsLists, 0, Violation::Duplicate),
+    for (bug, edits, violation) in [
+        (Bug::IgnoresIntent, 0, Violation::Duplicate),
+        (Bug::IgnoresIntent, 1, Violation::Orphan),
+        (Bug::WritesUnconditionally, 0, Violation::Duplicate),
+        (Bug::TakesSilenceForRefusal, 0, Violation::Duplicate),
+        (Bug::TrustsLists, 0, Violation::Duplicate),
     ] {
         let found = search(
             State { faults_left: 1, ..new_service(1, edits) },
-            Rules { weakness: Some(weakness), ..Rules::default() },
+            Rules { bug: Some(bug), ..Rules::default() },
         );
-        assert_eq!(found.map_err(|(violation, _)| violation), Err(violation), "{weakness:?}");
+        assert_eq!(found.map_err(|(violation, _)| violation), Err(violation), "{bug:?}");
     }
 }
 

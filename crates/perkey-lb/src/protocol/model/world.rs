@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Rules, Weakness};
+use super::{Bug, Rules};
 use crate::cloud::{Address, Balancer};
 use crate::desired::tags;
 use crate::ownership::Inventory;
@@ -172,7 +172,7 @@ impl World {
         if leader.uid != view.uid {
             (leader.uid, leader.memory) = (view.uid, Memory::default());
         }
-        let intent = view.intent.filter(|_| !rules.is(Weakness::IgnoresIntent));
+        let intent = view.intent.filter(|_| !rules.has(Bug::IgnoresIntent));
         let state = ServiceState { duty: view.duty(), has_finalizer: view.has_finalizer, intent };
         let pass = Pass::start(state, attempt, TIMEOUT, &mut leader.memory, now);
         leader.running = Some(Running { pass, view, reply: None });
@@ -213,7 +213,7 @@ impl World {
             let is_named =
                 view.recorded == Some(it.uuid) || leader.memory.known().contains(&it.uuid);
             (it.stage != Stage::Unlisted && !is_list_old)
-                || (is_named && !rules.is(Weakness::TrustsLists))
+                || (is_named && !rules.has(Bug::TrustsLists))
         };
         let balancers =
             Vec::from_iter(self.balancers.iter().filter(is_visible).map(CloudBalancer::render));
@@ -234,7 +234,7 @@ impl World {
         }
         let is_current = |now: Service| {
             now.uid == view.uid
-                && (now.version == view.version || rules.is(Weakness::WritesUnconditionally))
+                && (now.version == view.version || rules.has(Bug::WritesUnconditionally))
         };
         if !self.service.is_some_and(is_current) {
             return Reply::Failed;

@@ -35,7 +35,12 @@ fn names(peers: u8) -> Names {
 }
 
 impl Model {
-    pub(super) fn program_moves(&mut self, world: &World, node: usize, moves: &mut Vec<(Move, World)>) {
+    pub(super) fn program_moves(
+        &mut self,
+        world: &World,
+        node: usize,
+        moves: &mut Vec<(Move, World)>,
+    ) {
         let surroundings = Surroundings {
             program: world.programs[node],
             list: world.list,

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{MOMENT, SECOND, builder, closed, settle, started};
-use crate::by_hand::{Awkward, Task};
+use crate::by_hand::{CollidingKey, Task};
 
 #[tokio::test(start_paused = true)]
 async fn get_and_get_with_share_one_create() {
@@ -155,18 +155,18 @@ async fn bad_close_harms_no_other_key() {
 }
 
 /// Reports each close on a channel, which also shows when the manager has been dropped.
-struct Reporting(mpsc::UnboundedSender<Awkward>);
+struct Reporting(mpsc::UnboundedSender<CollidingKey>);
 
 impl Manager for Reporting {
-    type Key = Awkward;
+    type Key = CollidingKey;
     type Resource = ();
     type Error = Infallible;
 
-    async fn create(&self, _: &Awkward) -> Result<(), Infallible> {
+    async fn create(&self, _: &CollidingKey) -> Result<(), Infallible> {
         Ok(())
     }
 
-    async fn close(&self, key: &Awkward, (): ()) {
+    async fn close(&self, key: &CollidingKey, (): ()) {
         self.0.send(key.clone()).unwrap();
     }
 }
@@ -175,14 +175,14 @@ impl Manager for Reporting {
 async fn dropping_the_cache_closes_everything_and_frees_the_manager() {
     let (sender, mut closes) = mpsc::unbounded_channel();
     let cache = ResourceCache::builder(Reporting(sender)).capacity(9).idle_time(SECOND).build();
-    let held = cache.get(&Awkward::Plain(1)).await.unwrap();
-    cache.clone().get(&Awkward::Plain(2)).await.unwrap();
+    let held = cache.get(&CollidingKey::Plain(1)).await.unwrap();
+    cache.clone().get(&CollidingKey::Plain(2)).await.unwrap();
     assert_eq!(cache.len(), 2);
 
     drop(cache);
-    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(Awkward::Plain(2))));
+    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(CollidingKey::Plain(2))));
     drop(held);
-    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(Awkward::Plain(1))));
+    assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(Some(CollidingKey::Plain(1))));
     assert_eq!(timeout(MOMENT, closes.recv()).await, Ok(None));
 }
 
@@ -190,12 +190,12 @@ async fn dropping_the_cache_closes_everything_and_frees_the_manager() {
 async fn panicking_key_leaves_the_other_keys_usable() {
     let (sender, closes) = mpsc::unbounded_channel();
     let cache = ResourceCache::new(Reporting(sender));
-    cache.get(&Awkward::Plain(1)).await.unwrap();
-    for bad in [Awkward::PanicsInHash, Awkward::PanicsInEq, Awkward::PanicsInClone] {
+    cache.get(&CollidingKey::Plain(1)).await.unwrap();
+    for bad in [CollidingKey::PanicsInHash, CollidingKey::PanicsInEq, CollidingKey::PanicsInClone] {
         assert!(catch_unwind(AssertUnwindSafe(|| Task::new(cache.get(&bad)).poll())).is_err());
     }
-    cache.get(&Awkward::Plain(2)).await.unwrap();
-    assert!(cache.invalidate(&Awkward::Plain(1)));
+    cache.get(&CollidingKey::Plain(2)).await.unwrap();
+    assert!(cache.invalidate(&CollidingKey::Plain(1)));
     cache.shutdown().await;
     assert_eq!(closes.len(), 2);
 }

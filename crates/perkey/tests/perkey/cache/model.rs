@@ -34,12 +34,12 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
 
 /// Each create waits for the test to give it a number, or to fail it.
 #[derive(Default)]
-struct Steered {
+struct ManualManager {
     running: Mutex<BTreeMap<u8, oneshot::Sender<Option<usize>>>>,
     closed: Mutex<Vec<usize>>,
 }
 
-impl Manager for Steered {
+impl Manager for ManualManager {
     type Key = u8;
     type Resource = usize;
     type Error = ();
@@ -73,8 +73,8 @@ struct Life {
 }
 
 enum Caller<'a> {
-    Waiting(Task<'a, Result<Handle<Steered>, Error<()>>>),
-    Holding(Handle<Steered>),
+    Waiting(Task<'a, Result<Handle<ManualManager>, Error<()>>>),
+    Holding(Handle<ManualManager>),
 }
 
 /// Moves each life on as far as it can go, oldest first.
@@ -95,7 +95,7 @@ fn advance(lives: &mut [Life], callers: &[(usize, Caller)], exclusive: bool) {
 }
 
 async fn compare(steps: Vec<Step>, exclusive: bool) {
-    let cache = ResourceCache::builder(Steered::default()).exclusive(exclusive).build();
+    let cache = ResourceCache::builder(ManualManager::default()).exclusive(exclusive).build();
     let (manager, cache) = (cache.manager(), &cache);
     let (mut lives, mut callers) = (Vec::<Life>::new(), Vec::new());
     let end_create = |lives: &mut [Life], key, ok: bool| {
