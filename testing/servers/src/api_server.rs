@@ -85,7 +85,8 @@ impl ApiServer {
         let members: Vec<_> =
             self.etcd.addresses().iter().map(|at| format!("http://{at}")).collect();
         let mut command = Command::new("kube-apiserver");
-        command.current_dir(self.folder.path());
+        // Go's default spends much of the start on collecting garbage.
+        command.current_dir(self.folder.path()).env("GOGC", "400");
         command.arg("--tls-cert-file").arg(&self.certificates.server);
         command.arg("--tls-private-key-file").arg(&self.certificates.server_key);
         command.args([

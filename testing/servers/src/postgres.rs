@@ -3,7 +3,6 @@
 use std::fs::Permissions;
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
@@ -30,20 +29,35 @@ fn server_folder() -> Scratch {
 }
 
 /// A program from an unpacked Debian package finds the libraries that were unpacked with it.
+fn libraries(program: &Path) -> Option<(&'static str, PathBuf)> {
+    let usr = program.ancestors().find(|folder| folder.ends_with("usr"))?;
+    Some(("LD_LIBRARY_PATH", usr.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH))))
+}
+
 fn command(program: &Path) -> Command {
     let mut command = Command::new(program);
-    let usr = program.ancestors().find(|folder| folder.ends_with("usr"));
-    let libraries = usr.map(|usr| usr.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH)));
-    command.env_clear().envs(libraries.map(|folder| ("LD_LIBRARY_PATH", folder)));
+    command.env_clear().envs(libraries(program));
     command
 }
 
 fn as_server(program: impl AsRef<Path>) -> Command {
-    let mut command = command(program.as_ref());
+    let program = program.as_ref();
+    let mut command = if is_root() { as_nobody(program) } else { command(program) };
     command.current_dir("/");
-    if is_root() {
-        command.uid(NOBODY).gid(NOBODY);
+    command
+}
+
+fn as_nobody(program: &Path) -> Command {
+    let mut command = Command::new(locate("setpriv"));
+    command.env_clear().envs(libraries(program));
+    command.args([&format!("--reuid={NOBODY}"), &format!("--regid={NOBODY}"), "--clear-groups"]);
+    // It may be installed in a checkout under somebody's home. The secure bit lets `access` see the capability.
+    let is_private = |path: &Path| path.metadata().is_ok_and(|it| it.permissions().mode() & 1 == 0);
+    if program.ancestors().any(is_private) {
+        command.args(["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]);
+        command.arg("--securebits=+no_setuid_fixup");
     }
+    command.arg(program);
     command
 }
 

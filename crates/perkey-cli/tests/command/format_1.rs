@@ -1,10 +1,9 @@
 //! What the first release stored, in `tests/format-1`, still opens.
 
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::libc;
 use perkey_testing::{ApiServer, Etcd};
 use serde_json::Value;
 
@@ -46,7 +45,10 @@ fn folder_opens_and_its_locks_still_exclude() {
     let file = File::options().read(true).write(true).open(&path).unwrap();
     for (kind, l_start, l_len) in [(libc::F_RDLCK, 1, 1), (libc::F_WRLCK, 2048, 4)] {
         let lock = libc::flock { l_type: kind as _, l_whence: 0, l_start, l_len, l_pid: 0 };
-        fcntl(&file, FcntlArg::F_OFD_SETLK(&lock)).unwrap();
+        #[expect(unsafe_code, reason = "rustix locks only whole files")]
+        // SAFETY: the descriptor is open, and the call reads only this structure.
+        let result = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) };
+        assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
     }
     let keys = fixture("folder.keys.json");
     let last = keys[1]["holders"][0]["token"].as_str().unwrap().to_owned();

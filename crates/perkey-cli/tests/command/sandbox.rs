@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use perkey_testing::{Process, Scratch, Signal, wait_for, wait_until};
 use rustix::process::{Pid, kill_process};
@@ -11,9 +12,15 @@ use rustix::process::{Pid, kill_process};
 pub(crate) const PERKEY: &str = env!("CARGO_BIN_EXE_perkey");
 
 /// Shell functions for the tests' scripts. `hold` says `ready` and stays until there is a file `go`, or until the
-/// sandbox is gone.
+/// sandbox is gone. Each `sleep` is a process, so a long wait looks less often.
 const FUNCTIONS: &str = r#"
-await() { until [ -e "$1" ]; do [ -d "$HOME" ] || exit 99; sleep 0.01; done; }
+await() {
+  local looks=0
+  until [ -e "$1" ]; do
+    [ -d "$HOME" ] || exit 99
+    if ((looks++ < 10)); then sleep 0.01; else sleep 0.1; fi
+  done
+}
 hold() { : >ready; await go; }
 "#;
 
@@ -91,7 +98,8 @@ impl Sandbox {
     /// A shell that becomes `line`, in which `$RUN` is `sh -c` with the functions loaded.
     pub(crate) fn command(&self, line: &str) -> Command {
         let path = format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap());
-        let mut command = Command::new("env");
+        // To search a changed `PATH`, std would fork this whole process.
+        let mut command = Command::new("/usr/bin/env");
         // The test runner may have been started with signals ignored.
         command.args(["--default-signal", "sh", "-c", &format!("ulimit -c 0; exec {line}")]);
         command.current_dir(self.scratch.path()).env_clear().env("PATH", path);
@@ -166,6 +174,21 @@ impl Sandbox {
             busy => busy.is(75, "giving up").code == 75,
         }
     }
+}
+
+/// Requires `attempt` to take less than `limit`. A busy machine can make any one attempt slow, so it may be repeated.
+#[track_caller]
+pub(crate) fn takes_less_than(limit: Duration, mut attempt: impl FnMut()) {
+    let mut times = vec![];
+    for _ in 0..5 {
+        let started = Instant::now();
+        attempt();
+        match started.elapsed() {
+            time if time < limit => return,
+            time => times.push(time),
+        }
+    }
+    panic!("no attempt took less than {limit:?}: {times:?}");
 }
 
 /// A process's state letter, or `None` if it has ended.

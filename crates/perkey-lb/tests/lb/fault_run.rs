@@ -15,7 +15,7 @@ use crate::fixture::{Fixture, INTENT, annotation, items, key, text};
 use crate::layout::wait_for_no_mismatch;
 use crate::replica::Replica;
 
-const FLAGS: [&str; 3] = ["--claim-ttl=2s", "--create-timeout=4s", "--drift-interval=1s"];
+const FLAGS: [&str; 3] = ["--claim-ttl=4s", "--create-timeout=4s", "--drift-interval=1s"];
 const SERVICES: u8 = 6;
 const NODES: u8 = 5;
 

@@ -1,4 +1,4 @@
-//! What both cluster stores must do when the network fails, and at size.
+//! What every network store must do when the network fails, and at size.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
@@ -11,9 +11,14 @@ use perkey_testing::eventually;
 use super::{LONG_TTL, Pair, SHORT_TTL};
 use crate::conformance::{LONG, list, queue};
 
-/// `$pair` gives a [`Pair`]. The attributes go on every test.
+/// `$pair` gives a [`Pair`], and so does `$flooded`, for the case that floods its server. The attributes go on every
+/// test.
 macro_rules! faults {
     ($(#[$attribute:meta])* $pair:path) => {
+        faults!($(#[$attribute])* $pair, $pair);
+    };
+    ($(#[$attribute:meta])* $pair:path, $flooded:path) => {
+        faults!(@one [$(#[$attribute])*] $flooded: one_process_holds_a_thousand_claims);
         $(#[$attribute])*
         async fn outages() {
             crate::cluster::faults::outages($pair).await;
@@ -22,7 +27,6 @@ macro_rules! faults {
             grant_whose_reply_was_lost_is_found
             record_whose_reply_was_lost_is_found
             request_dropped_in_flight_leaves_nothing
-            one_process_holds_a_thousand_claims
             hundred_waiters_each_get_a_turn
         );
     };

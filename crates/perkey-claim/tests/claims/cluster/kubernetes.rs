@@ -1,3 +1,4 @@
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -26,7 +27,16 @@ async fn open() -> (Store, ()) {
 }
 
 async fn pair() -> Pair {
-    let api = ApiServer::shared();
+    pair_on(ApiServer::shared()).await
+}
+
+/// Behind a thousand requests, other tests' renewals would come too late.
+async fn pair_on_own_server() -> Pair {
+    static SERVER: LazyLock<ApiServer> = LazyLock::new(ApiServer::start);
+    pair_on(&SERVER).await
+}
+
+async fn pair_on(api: &ApiServer) -> Pair {
     let (account, proxy) = (account(api), Proxy::start(api.address()));
     Pair { direct: open_as(&account).await, remote: open_as(&account.through(&proxy)).await, proxy }
 }
@@ -39,7 +49,8 @@ conformance!(
 faults!(
     #[tokio::test]
     #[ignore = "needs kube-apiserver"]
-    pair
+    pair,
+    pair_on_own_server
 );
 
 fn namespace(store: &Store) -> &str {

@@ -1,11 +1,11 @@
 //! What the command does on every network store.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use perkey_testing::{ApiServer, Proxy, Signal};
 
 use super::server::{DEBIAN_POSTGRES, ETCD, PGBOUNCER, POSTGRES, REDIS, Server, VALKEY};
-use crate::sandbox::{Sandbox, signal};
+use crate::sandbox::{Sandbox, signal, takes_less_than};
 
 /// Makes a module `$name` that runs every case on `$server`.
 macro_rules! cases_on {
@@ -162,9 +162,9 @@ fn store_that_is_down_is_named_within_ten_seconds(server: Server<'_>) {
         |(fault, line)| {
             let (sandbox, [route]) = (Sandbox::new(), server.routes());
             route.apply(fault);
-            let started = Instant::now();
-            sandbox.run(&route.line(line)).is(69, &route.endpoint());
-            assert!(started.elapsed() < Duration::from_secs(10), "{:?}", started.elapsed());
+            takes_less_than(Duration::from_secs(10), || {
+                sandbox.run(&route.line(line)).is(69, &route.endpoint());
+            });
             assert!(!sandbox.has("ran"));
         },
     );

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use perkey_testing::{ApiServer, Etcd, Proxy, Signal, setting, wait_until};
 
+use super::SetOnDrop;
 use super::server::{Route, Server};
 use crate::sandbox::Sandbox;
 
@@ -97,20 +98,12 @@ fn contend(sandbox: &Sandbox, route: &Route, number: usize, seed: u64, over: &At
     }
 }
 
-struct Ending<'a>(&'a AtomicBool);
-
-impl Drop for Ending<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
-}
-
 fn run(routes: &[Route; CONTENDERS], mut restart_server: impl FnMut()) {
     let (sandbox, over, seed) = (&Sandbox::new(), &AtomicBool::new(false), setting("SEED", 1));
     std::fs::write(sandbox.path("act"), ACT).unwrap();
     let mut random = fastrand::Rng::with_seed(seed);
     std::thread::scope(|threads| {
-        let _ends_the_threads = Ending(over);
+        let _ends_the_threads = SetOnDrop(over);
         for (number, route) in routes.iter().enumerate() {
             threads.spawn(move || contend(sandbox, route, number, seed, over));
         }

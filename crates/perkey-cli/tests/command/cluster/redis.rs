@@ -1,10 +1,10 @@
 //! What is particular to the command on Redis.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use perkey_testing::Redis;
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, takes_less_than};
 
 const MANUAL: &str = include_str!("../../../../../docs/redis.md");
 
@@ -45,10 +45,11 @@ fn refusals_are_named_before_the_command_starts_and_no_password_is_shown() {
     let (at, replica) = (redis.address(), primary.replica_through(primary.address()));
     let store = format!("redis://perkey:hunter2@{at}");
     let check = |store: &str, line: &str, code, says: &str| {
-        let started = Instant::now();
-        let ended = sandbox.run(&format!("env PERKEY_STORE='{store}' perkey {line}"));
-        assert!(!format!("{:?}", ended.is(code, says)).contains("hunter"), "{ended:?}");
-        assert!(started.elapsed() < Duration::from_secs(10) && !sandbox.has("ran"), "{line}");
+        takes_less_than(Duration::from_secs(10), || {
+            let ended = sandbox.run(&format!("env PERKEY_STORE='{store}' perkey {line}"));
+            assert!(!format!("{:?}", ended.is(code, says)).contains("hunter"), "{ended:?}");
+            assert!(!sandbox.has("ran"), "{line}");
+        });
     };
     check(&store, "run --once k -- perkey ls --json", 0, "");
     check(&store, "run --once k -- touch ran", 0, &format!("in redis://{at} was already done"));

@@ -22,6 +22,7 @@ use perkey_claim::Store;
 use perkey_testing::{Process, Proxy, Signal, setting, wait_for, wait_until};
 use rustix::process::{Pid, kill_process};
 
+use super::SetOnDrop;
 use super::history::{Event, violations};
 use super::server::Route;
 use crate::sandbox::{PERKEY, Sandbox, children};
@@ -104,7 +105,7 @@ fn run(cluster: &mut dyn Cluster, routes: [Route; CONTENDERS + 1]) -> Vec<Event>
 
     std::thread::scope(|threads| {
         let world = &world;
-        let _ends_the_threads = Ending(&world.over);
+        let _ends_the_threads = SetOnDrop(&world.over);
         for number in 0..CONTENDERS {
             threads.spawn(move || world.contend(number));
         }
@@ -145,14 +146,6 @@ fn run(cluster: &mut dyn Cluster, routes: [Route; CONTENDERS + 1]) -> Vec<Event>
     assert_eq!(violations(&injector.history), [""; 0]);
     assert!(counts["successes"] > 0 && counts["records seen"] > 0);
     injector.history
-}
-
-struct Ending<'a>(&'a AtomicBool);
-
-impl Drop for Ending<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 struct World {
