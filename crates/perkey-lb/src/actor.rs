@@ -31,7 +31,7 @@ struct Synced {
     service: Service,
     nodes: Vec<Arc<Node>>,
     watched: Watched,
-    /// No list from before this is of use: it may not show our last write.
+    /// When it ended. An older list may not show its writes, and must not be used.
     ended: Instant,
     /// It failed over something that another Service has.
     is_in_conflict: bool,
@@ -67,7 +67,7 @@ impl Actor {
         if let Some(pause) = term.context.cloud.pause() {
             return Some(Instant::now() + pause);
         }
-        // Each reason to sync comes with the time from which lists are of use to it.
+        // Each reason to sync is a time: the sync may use shared lists that were read since then.
         let timer = self.timer(term, service::uid(service)).await;
         let watched = term.context.watched().clone();
         let (mut outside, mut round) = (timer, None);
@@ -97,13 +97,13 @@ impl Actor {
         }
     }
 
-    /// `Some` if a retry is due or a wait is over.
+    /// If a retry is due or a wait is over: the time since which shared lists may be used.
     async fn timer(&mut self, term: &Term, uid: &str) -> Option<Instant> {
         let now = Instant::now();
         match self.next {
             Next::Sync(at) if at <= now => Some(at - FIRST_RETRY),
             Next::Poll(at, wait) if at <= now => {
-                // The sync reports a failure that lasts, and backs off.
+                // A failed poll counts as the end of the wait. The sync that follows reports the failure and backs off.
                 let is_over = now >= wait.since + term.options.create_timeout
                     || is_over(term, uid, wait.awaited).await.unwrap_or(true);
                 self.next = poll(term, wait);
@@ -169,7 +169,7 @@ impl Actor {
                 ("done", Next::Never)
             }
             Ok(Some(wait)) => ("waiting", poll(term, wait)),
-            // The change itself wakes the actor, and sooner.
+            // The Service was edited during the sync. The watch will report that, so this retry is only a fallback.
             Err(Error::Cluster(cluster::Error::Changed(_))) => {
                 ("superseded", Next::Sync(Instant::now() + FIRST_RETRY))
             }
@@ -186,7 +186,8 @@ impl Actor {
     }
 }
 
-/// One small read, with no lock held, so that a slow balancer holds up no other.
+/// Whether the cloud has done what is awaited. It is one small read with no lock held, so a slow balancer holds up no
+/// other.
 async fn is_over(term: &Term, uid: &str, awaited: Awaited) -> Result<bool, cloud::Error> {
     let cloud = &term.context.cloud;
     Ok(match awaited {

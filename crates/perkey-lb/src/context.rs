@@ -39,7 +39,8 @@ pub(crate) struct Term {
     pub work: TaskTracker,
 }
 
-/// The eligible Nodes, and when each reason for a sync last came up. Syncs share lists that are newer than theirs.
+/// The eligible Nodes, and when each reason for a sync last came up. A sync may use any shared list that is newer than
+/// its reason.
 #[derive(Clone)]
 pub(crate) struct Watched {
     nodes: Arc<BTreeMap<String, Arc<Node>>>,

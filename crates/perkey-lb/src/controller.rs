@@ -26,7 +26,7 @@ const POOLS_PER_ROUND: usize = 50;
 
 struct Shared {
     term: Arc<Term>,
-    /// By UID, so a Service that takes another's name is another. An actor is `None` while it is awake.
+    /// By UID, so a new Service with an old name gets a new actor. An entry is `None` while its actor runs.
     actors: Mutex<HashMap<String, Option<Actor>>>,
     /// Wakes all actors.
     wake_all: Arc<Notify>,

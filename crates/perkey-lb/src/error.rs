@@ -46,7 +46,7 @@ impl Error {
     }
 
     /// Whether it is about a write that was turned down, and so had no effect.
-    pub(crate) fn is_refusal(&self) -> bool {
+    pub(crate) fn had_no_effect(&self) -> bool {
         self.is_forbidden() || matches!(self, Self::Write(_, error) if error.had_no_effect())
     }
 

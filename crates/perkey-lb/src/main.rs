@@ -7,6 +7,16 @@
 //! | What a sync does | `reconcile` writes; `survey` reads, also for `preview` |
 //! | What decides, without I/O | `protocol`, `ownership`, `annotations`, `backends`, `desired`, `planner`, `nodes::decide` |
 //! | The outside | `cloud`, `cluster`, both behind `fence` |
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | upstream | cloudscale.ch's own cloud controller manager, which this one can replace |
+//! | term | the time for which one process leads |
+//! | order | the POST that creates a balancer |
+//! | intent | an annotation that is written before an order, so that whoever syncs next knows of it |
+//! | twin | a second balancer with a Service's tags. It is deleted |
+//! | lookalike | a balancer with a Service's name but no tags. It is only reported |
+//! | round | a sync of all Services, or of all Nodes, on a timer |
 
 #![forbid(unsafe_code)]
 

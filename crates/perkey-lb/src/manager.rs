@@ -81,7 +81,8 @@ pub(crate) async fn run(options: RunOptions) -> anyhow::Result<()> {
                 None => pending().await,
             }
         };
-        // A sync that is cut off between its intent and its POST makes the next leader wait out the time-out.
+        // Syncs get time to finish. One that is cut off between its intent and its POST would make the next leader wait
+        // for `--create-timeout`.
         let drained = async {
             shutdown.cancelled().await;
             term.work.close();

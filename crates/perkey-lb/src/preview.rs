@@ -153,7 +153,8 @@ impl Preview {
                 context.plan(service, &settings, &nodes, balancer, reads, Members::Read).await?
             }
             None => {
-                let (spec, desired) = context.blueprint(service, &settings, &nodes, reads).await?;
+                let (spec, desired) =
+                    context.plan_creation(service, &settings, &nodes, reads).await?;
                 let zone = spec.zone.as_deref().unwrap_or("the default zone");
                 self.changes
                     .push(format!("create balancer {:?} ({}) in {zone}", spec.name, spec.flavor));

@@ -18,7 +18,7 @@ pub(crate) enum NoServer {
     #[error("it has no provider id, and no server bears its name")]
     NoName,
     #[error("it has no provider id, and several servers bear its name")]
-    Namesakes,
+    AmbiguousName,
     #[error("the token sees none of the other Nodes' servers; is it for the cluster's project?")]
     OtherProject,
 }
@@ -111,7 +111,7 @@ fn only<'a>(servers: &[&'a Server]) -> Result<&'a Server, NoServer> {
     match servers {
         [server] => Ok(server),
         [] => Err(NoServer::NoName),
-        _ => Err(NoServer::Namesakes),
+        _ => Err(NoServer::AmbiguousName),
     }
 }
 

@@ -98,7 +98,7 @@ impl Context {
 
     /// The balancer to order and what is to go under it. The second is worked out first, so that a Service which
     /// cannot be served orders nothing.
-    pub(crate) async fn blueprint(
+    pub(crate) async fn plan_creation(
         &self,
         service: &Service,
         settings: &Settings,
@@ -168,7 +168,7 @@ impl Context {
         all.check_readable(&[balancer.to_string()])?;
         let pools: Vec<_> = all
             .iter()
-            .filter(|p| p.load_balancer.uuid == balancer && !cloud.is_going(p.uuid))
+            .filter(|p| p.load_balancer.uuid == balancer && !cloud.is_deleting(p.uuid))
             .collect();
         if pools.is_empty() {
             return Ok(Vec::new());
@@ -186,9 +186,9 @@ impl Context {
         listeners.check_readable(&ids).and(monitors.check_readable(&ids))?;
         let live = pools.into_iter().zip(members).map(|(pool, members)| {
             let belongs =
-                |parent: Option<Uuid>, uuid| parent == Some(pool.uuid) && !cloud.is_going(uuid);
+                |parent: Option<Uuid>, uuid| parent == Some(pool.uuid) && !cloud.is_deleting(uuid);
             let mut members = members.ok_or(Error::PoolVanished(pool.uuid))?;
-            members.retain(|member| !cloud.is_going(member.uuid));
+            members.retain(|member| !cloud.is_deleting(member.uuid));
             Ok(LivePool {
                 pool: pool.clone(),
                 members,
@@ -233,7 +233,8 @@ impl Context {
             .map_or(Ok(true), |owner| Err(Error::FloatingIpTaken(name.clone(), owner)))
     }
 
-    /// The last evidence for deleting a Node. A list can lag, or hold the server in a form that cannot be read.
+    /// Confirms with a GET that a server is gone, before its Node is deleted. A list can lag, or hold the server in a
+    /// form that cannot be read.
     pub(crate) async fn confirm_gone(&self, server: Uuid) -> Result<(), Error> {
         if self.cloud.has_server(server).await? {
             Err(Error::ServerUnlisted(server))
@@ -242,8 +243,8 @@ impl Context {
         }
     }
 
-    /// Those of `balancers` that are orphans. The Services are read after the balancers, and must be: a Service is
-    /// older than its balancer.
+    /// Those of `balancers` that are orphans. The Services must be read after the balancers, or a new Service's
+    /// balancer would look like one.
     pub(crate) async fn orphans(
         &self,
         balancers: &[Balancer],

@@ -43,7 +43,7 @@ async fn examine(term: &Term, events: &mut Events, suspect: &Balancer) -> Result
     let _service =
         term.locks.lock(&Key::Service(suspect.service_uid().unwrap_or_default().to_owned())).await;
     let _balancer = term.locks.lock(&Key::Balancer(uuid)).await;
-    let now = context.cloud.balancer(uuid).await?.filter(|_| !context.cloud.is_going(uuid));
+    let now = context.cloud.balancer(uuid).await?.filter(|_| !context.cloud.is_deleting(uuid));
     let Some(orphan) = context.orphans(now.as_slice(), Reads::Fresh).await?.pop() else {
         return Ok(false);
     };

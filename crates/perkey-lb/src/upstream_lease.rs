@@ -1,7 +1,7 @@
 //! Holds upstream's own Lease while perkey-lb does all of upstream's work, so that the two never run together.
 //!
-//! This elects nobody: replicas take turns by their claim, and share one identity here. So the Lease is never
-//! released, and passes from leader to leader with no gap for a forgotten upstream to slip into.
+//! The Lease elects nobody: replicas take turns by their claim, and all use one identity here. So it is never released,
+//! and an upstream that was left running cannot take it between two leaders.
 
 use std::time::Duration;
 
@@ -24,14 +24,14 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(crate) struct UpstreamLease {
     cluster: Cluster,
     deadline: Deadline,
-    /// Another holder's Lease: its version, and since when we have seen it stand still.
-    standing_still: Option<(Option<String>, Instant)>,
+    /// Another holder's Lease: its version, and when that version was first seen.
+    unchanged_since: Option<(Option<String>, Instant)>,
 }
 
 impl UpstreamLease {
     /// Each renewal moves `deadline`.
     pub(crate) fn new(cluster: Cluster, deadline: Deadline) -> Self {
-        Self { cluster, deadline, standing_still: None }
+        Self { cluster, deadline, unchanged_since: None }
     }
 
     /// Waits until upstream has stopped. A lack of rights is an error, since that takes an operator to mend.
@@ -90,10 +90,11 @@ impl UpstreamLease {
         let (holder, now) =
             (spec.holder_identity.take().unwrap_or_default(), MicroTime(jiff::Timestamp::now()));
         if holder != HOLDER {
-            // Only our own clock can say that a holder is dead.
-            self.standing_still.take_if(|(seen, _)| seen != version);
+            // The holder's `renewTime` is by its own clock, so its death is judged by how long the version stays the
+            // same.
+            self.unchanged_since.take_if(|(seen, _)| seen != version);
             let (_, since) =
-                self.standing_still.get_or_insert_with(|| (version.clone(), Instant::now()));
+                self.unchanged_since.get_or_insert_with(|| (version.clone(), Instant::now()));
             let seconds = spec.lease_duration_seconds.unwrap_or(DURATION_SECONDS).unsigned_abs();
             if !holder.is_empty() && since.elapsed() < Duration::from_secs(seconds.into()) {
                 return Ok(Some(holder));

@@ -65,11 +65,11 @@ impl<T> Mutex<T> {
 
     #[cold]
     fn lock_contended(&self) -> MutexGuard<'_, T> {
-        const NAP: std::time::Duration = std::time::Duration::from_micros(50);
+        const SLEEP: std::time::Duration = std::time::Duration::from_micros(50);
         let mut backoff = Backoff::new();
         loop {
             if !backoff.spin() {
-                thread::sleep(NAP);
+                thread::sleep(SLEEP);
             }
             if !self.0.is_locked()
                 && let Some(guard) = self.0.try_lock()

@@ -28,8 +28,8 @@ pub(super) fn print_sql(store: &Store) -> Result<u8, Failure> {
 pub(super) async fn doctor(store: &Store) -> Result<u8, Failure> {
     let screen = Screen::of_stdout();
     print_line(screen, "store", None, store.address())?;
-    let stand_in = hints::folder(store).map(stand_in_for).transpose()?.flatten();
-    let tried = match &stand_in {
+    let substitute = hints::folder(store).map(substitute_for).transpose()?.flatten();
+    let tried = match &substitute {
         Some(folder) => {
             let note = "the folder is missing or empty, so a temporary one in its place is tried";
             print_line(screen, "note", None, note)?;
@@ -39,16 +39,17 @@ pub(super) async fn doctor(store: &Store) -> Result<u8, Failure> {
     };
     let mut trials = Trials { store: &tried, key: own_key(), screen, failed: 0 };
 
-    // Findings come before any write: a store fails here if a claim could be made but not removed.
+    // The findings come before any write. A role that could create a claim but not remove it fails here, and so leaves
+    // nothing behind.
     let read = trials.attempt("read a key", tried.status(&trials.key.clone())).await;
     let findings = match &read {
         Ok(_) => store.findings().await?,
-        Err(Stop::Refused) => store.findings().await.unwrap_or_default(),
-        Err(Stop::Failure(_)) => vec![],
+        Err(TrialError::Reported) => store.findings().await.unwrap_or_default(),
+        Err(TrialError::Fatal(_)) => vec![],
     };
     let result = match read {
         Ok(_) => trials.run().await,
-        Err(stop) => Err(stop),
+        Err(error) => Err(error),
     };
     tried.flush().await;
     for Finding { problem, remedy, .. } in &findings {
@@ -56,8 +57,8 @@ pub(super) async fn doctor(store: &Store) -> Result<u8, Failure> {
         print_line(screen, "remedy", None, remedy)?;
     }
     match (result, findings.len() + trials.failed) {
-        (Err(Stop::Failure(failure)), _) => Err(failure),
-        (Err(Stop::Refused), _) => {
+        (Err(TrialError::Fatal(failure)), _) => Err(failure),
+        (Err(TrialError::Reported), _) => {
             let message = format!("no claim can be taken in {}", store.address());
             Err(Failure::new(exit::UNAVAILABLE, message))
         }
@@ -69,7 +70,7 @@ pub(super) async fn doctor(store: &Store) -> Result<u8, Failure> {
 }
 
 /// A folder to try instead of one that no run has set up, so that it stays as it is.
-fn stand_in_for(folder: &Path) -> Result<Option<TempDir>, Failure> {
+fn substitute_for(folder: &Path) -> Result<Option<TempDir>, Failure> {
     let is_unused = match std::fs::read_dir(folder) {
         Ok(mut entries) => entries.next().is_none(),
         Err(error) => error.kind() == std::io::ErrorKind::NotFound,
@@ -102,11 +103,11 @@ fn print_line(screen: Screen, label: &str, is_ok: Option<bool>, text: &str) -> R
 }
 
 /// Why a trial did not pass.
-enum Stop {
+enum TrialError {
     /// It has been reported, and others may still pass.
-    Refused,
+    Reported,
     /// The store or stdout is down.
-    Failure(Failure),
+    Fatal(Failure),
 }
 
 /// What went wrong in a trial.
@@ -133,38 +134,38 @@ struct Trials<'a> {
 }
 
 impl Trials<'_> {
-    /// Only a store that grants no claim at all gives [`Stop::Refused`].
-    async fn run(&mut self) -> Result<(), Stop> {
+    /// Only a store that grants no claim at all gives [`TrialError::Reported`].
+    async fn run(&mut self) -> Result<(), TrialError> {
         let (store, key) = (self.store, &self.key.clone());
         let claim = async { store.claim(key).no_wait().acquire().await?.release().await };
         self.attempt("take and release a claim", claim).await?;
-        let go_on = |result| match result {
-            Err(Stop::Refused) => Ok(()),
+        let unless_fatal = |result| match result {
+            Err(TrialError::Reported) => Ok(()),
             other => other,
         };
-        go_on(self.attempt("list keys", list(store, key)).await)?;
-        go_on(self.attempt("wait behind a holder", hand_over(store, key)).await)?;
-        go_on(self.attempt("revoke a holder", revoke(store, key)).await)?;
+        unless_fatal(self.attempt("list keys", list(store, key)).await)?;
+        unless_fatal(self.attempt("wait behind a holder", hand_over(store, key)).await)?;
+        unless_fatal(self.attempt("revoke a holder", revoke(store, key)).await)?;
         let recorded = self.attempt("record a run", record(store, key)).await;
         // Also after a failure, which may have left a part of the record.
         let forgotten = self.attempt(&format!("forget its key, {key}"), forget(store, key)).await;
-        go_on(recorded).and(go_on(forgotten))
+        unless_fatal(recorded).and(unless_fatal(forgotten))
     }
 
     async fn attempt<T>(
         &mut self,
         what: &str,
         trial: impl Future<Output = Result<T, impl Into<Fault>>>,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), TrialError> {
         let cause = match tokio::time::timeout(TRIAL_LIMIT, trial)
             .await
             .map(|it| it.map_err(Into::into))
         {
             Ok(Ok(_)) => {
-                return print_line(self.screen, "ok", Some(true), what).map_err(Stop::Failure);
+                return print_line(self.screen, "ok", Some(true), what).map_err(TrialError::Fatal);
             }
             Ok(Err(Fault::Store(error @ Error::Unavailable { .. }))) => {
-                return Err(Stop::Failure(error.into()));
+                return Err(TrialError::Fatal(error.into()));
             }
             Ok(Err(Fault::Store(error))) => error.to_string(),
             Ok(Err(Fault::WrongAnswer(what))) => {
@@ -179,7 +180,7 @@ impl Trials<'_> {
         self.failed += 1;
         let line = format!("{what}: {cause}");
         Err(print_line(self.screen, "failed", Some(false), &line)
-            .map_or_else(Stop::Failure, |()| Stop::Refused))
+            .map_or_else(TrialError::Fatal, |()| TrialError::Reported))
     }
 }
 
@@ -195,8 +196,8 @@ async fn hand_over(store: &Store, key: &str) -> Result<(), Fault> {
     let first = store.claim(key).acquire().await?;
     let (token, waiting) = (first.token(), Arc::new(Notify::new()));
     let told = Arc::clone(&waiting);
-    let request = store.claim(key).on_wait(move |news| {
-        if matches!(news, Waiting::Behind(_)) {
+    let request = store.claim(key).on_wait(move |reason| {
+        if matches!(reason, Waiting::Behind(_)) {
             told.notify_one();
         }
     });

@@ -44,18 +44,18 @@ pub(super) fn among(store: &Store, known: &[String], key: &str) -> String {
     }
 }
 
-/// The key that a few slips of the finger, or of case, turn into `typed`.
+/// The key that is nearest to `typed` by edit distance, ignoring case, if it is only a few typing errors away.
 fn nearest<'a>(keys: impl Iterator<Item = &'a str>, typed: &str) -> Option<&'a str> {
     let (lower, length) = (typed.to_lowercase(), typed.chars().count());
-    let most_slips = ((length + 1) / 4).min(3);
+    let max_edits = ((length + 1) / 4).min(3);
     let scored = keys
-        .filter(|key| key.chars().count().abs_diff(length) <= most_slips)
+        .filter(|key| key.chars().count().abs_diff(length) <= max_edits)
         .map(|key| (strsim::osa_distance(&key.to_lowercase(), &lower), key != typed, key));
-    scored.filter(|(slips, ..)| *slips <= most_slips).min().map(|(.., key)| key)
+    scored.filter(|(edits, ..)| *edits <= max_edits).min().map(|(.., key)| key)
 }
 
 #[test]
-fn nearest_key_is_a_slip_away_and_the_key_itself_comes_first() {
+fn nearest_key_is_a_typo_away_and_the_key_itself_comes_first() {
     let keys = ["Nightly", "nightly", "nightly-report", "weekly"];
     let find = |typed| nearest(keys.into_iter(), typed);
     assert_eq!([find("wekely"), find("WEEKLY"), find("weekly ")], [Some("weekly"); 3]);

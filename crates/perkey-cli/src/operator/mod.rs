@@ -37,8 +37,8 @@ pub(crate) async fn run(store: &StoreArgs, action: OperatorAction) -> Result<u8,
     }
 }
 
-fn report_watching(news: Waiting<'_>) {
-    if let Waiting::Watching(holders, limit) = news {
+fn report_watching(reason: Waiting<'_>) {
+    if let Waiting::Watching(holders, limit) = reason {
         let names = text::some_of(holders.iter().map(ToString::to_string));
         let limit = text::span(limit);
         output::say(format_args!("no sign of life from {names}; watching for up to {limit}"));

@@ -51,7 +51,7 @@ impl Item {
     }
 }
 
-/// Arguments are never stored, since they may be secret.
+/// Phrases that say who a holder is. Its command line is not among them: that may be secret, so it is never stored.
 pub(super) fn who(holder: &Holder) -> Vec<String> {
     let place = match (holder.user(), holder.host()) {
         (Some(id), host) if id.parse::<u32>().is_ok() => format!("uid {id} on {host}"),

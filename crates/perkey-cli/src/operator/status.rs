@@ -11,7 +11,7 @@ use super::{hints, json};
 use crate::exit::{self, Failure};
 use crate::{output, text};
 
-/// A success dated further ahead is not recent, or one fast clock would silence a check.
+/// A success dated further in the future does not count as recent, or one clock that is ahead would hide missed runs.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(300);
 
 pub(super) async fn status(

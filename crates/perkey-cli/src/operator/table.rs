@@ -14,9 +14,9 @@ pub(super) const BAD: Style = AnsiColor::Red.on_default();
 const HEADING: Style = Style::new().bold();
 
 const GAP: usize = 2;
-/// A longer cell pushes its own row out, not every row.
+/// No column is made wider than this. A longer cell shifts only its own row.
 const MAX_COLUMN: usize = 48;
-/// The last column keeps this much of a terminal, at the cost of the first.
+/// On a terminal the first column is narrowed, to leave this much for the last.
 const MIN_LAST_COLUMN: usize = 24;
 
 /// What stdout can show.

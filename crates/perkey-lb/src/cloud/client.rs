@@ -15,7 +15,7 @@ use super::listing::Objects;
 use super::throttle::{self, Throttle};
 use crate::fence::{Fence, NotLeader};
 use crate::metrics::Metrics;
-use crate::text::{printable, with_causes};
+use crate::text::printable;
 
 const DEFAULT_URL: &str = "https://api.cloudscale.ch/";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -263,7 +263,7 @@ impl Client {
 
     fn failure(&self, error: reqwest::Error) -> Cause {
         let cause = if error.is_connect() { Cause::Connect } else { Cause::NoReply };
-        cause(self.redact(&with_causes(&error.without_url())))
+        cause(self.redact(&perkey_access::describe(&error.without_url())))
     }
 
     fn refusal(&self, status: u16, body: &[u8]) -> Cause {

@@ -53,7 +53,8 @@ impl<T> Objects<T> {
 
 pub(crate) type List<T> = Result<Arc<Objects<T>>, Error>;
 
-/// The last shared read and when it was sent. A failure is shared too, or an outage would be waited out once a Service.
+/// The last shared read and when it was sent. A failure is shared too, or in an outage each Service would wait for its
+/// own time-out.
 pub(super) struct Listing<T>(Mutex<Option<(Instant, List<T>)>>);
 
 impl<T> Default for Listing<T> {

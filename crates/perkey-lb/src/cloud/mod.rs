@@ -176,7 +176,7 @@ impl Cloud {
     }
 
     /// Whether the object has been deleted, whatever reads may still say.
-    pub(crate) fn is_going(&self, uuid: Uuid) -> bool {
+    pub(crate) fn is_deleting(&self, uuid: Uuid) -> bool {
         self.deleted().get(&uuid).is_some_and(|when| when.elapsed() < LINGER_LIMIT)
     }
 

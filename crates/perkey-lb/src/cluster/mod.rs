@@ -10,13 +10,12 @@ use k8s_openapi::api::core::v1::{Event, Namespace, Node, Service};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Resource, ResourceExt};
-use perkey_access::kubernetes;
+use perkey_access::{describe, kubernetes};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::fence::{Fence, NotLeader};
 use crate::service::FIELD_MANAGER;
-use crate::text::with_causes;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const PAGE_SIZE: u32 = 500;
@@ -48,7 +47,7 @@ async fn call<T>(
             Err(Error::Refused(what, status.message))
         }
         Ok(Err(kube::Error::Api(status))) => Err(Error::Failed(what, status.message)),
-        Ok(Err(error)) => Err(Error::Failed(what, with_causes(&error))),
+        Ok(Err(error)) => Err(Error::Failed(what, describe(&error))),
         Err(_) => Err(Error::Failed(what, format!("no reply from the API server in {TIMEOUT:?}"))),
     }
 }
@@ -96,7 +95,7 @@ pub(crate) struct Cluster {
 }
 
 /// A kind of object that the controllers watch and write to.
-pub(crate) trait Listed:
+pub(crate) trait WatchedKind:
     Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
     const READ: &str;
@@ -105,7 +104,7 @@ pub(crate) trait Listed:
     fn api(&self, client: kube::Client) -> Api<Self>;
 }
 
-impl Listed for Service {
+impl WatchedKind for Service {
     const READ: &str = "read the Service";
     const UPDATE: &str = "update the Service";
 
@@ -114,7 +113,7 @@ impl Listed for Service {
     }
 }
 
-impl Listed for Node {
+impl WatchedKind for Node {
     const READ: &str = "read the Node";
     const UPDATE: &str = "update the Node";
 
@@ -143,7 +142,7 @@ impl Cluster {
     }
 
     /// All objects of a kind as they are now, from no cache.
-    pub(crate) async fn list<K: Listed>(&self, what: &'static str) -> Result<Vec<K>, Error> {
+    pub(crate) async fn list<K: WatchedKind>(&self, what: &'static str) -> Result<Vec<K>, Error> {
         let api = Api::<K>::all(self.client.clone());
         let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
         loop {
@@ -157,7 +156,7 @@ impl Cluster {
     }
 
     /// Never ends. Failures are logged and retried. Each object passes through `trim`.
-    pub(crate) fn watch<K: Listed>(
+    pub(crate) fn watch<K: WatchedKind>(
         &self,
         trim: fn(&mut K),
     ) -> impl Stream<Item = watcher::Event<K>> + use<K> {
@@ -173,14 +172,14 @@ impl Cluster {
     }
 
     /// The object as it is now. One that has taken its name is another.
-    pub(crate) async fn reread<K: Listed>(&self, object: &K) -> Result<Option<K>, Error> {
+    pub(crate) async fn reread<K: WatchedKind>(&self, object: &K) -> Result<Option<K>, Error> {
         let found =
             call(K::READ, object.api(self.client.clone()).get_opt(&object.name_any())).await?;
         Ok(found.filter(|found| found.meta().uid == object.meta().uid))
     }
 
     /// A merge patch that applies only if the object is still as given. One that has `status` changes nothing else.
-    pub(crate) async fn update<K: Listed>(
+    pub(crate) async fn update<K: WatchedKind>(
         &self,
         object: &K,
         mut changes: Value,
@@ -191,13 +190,17 @@ impl Cluster {
     }
 
     /// A JSON patch, which brings its own conditions.
-    pub(crate) async fn amend<K: Listed>(&self, object: &K, operations: Value) -> Result<K, Error> {
+    pub(crate) async fn json_patch<K: WatchedKind>(
+        &self,
+        object: &K,
+        operations: Value,
+    ) -> Result<K, Error> {
         let operations = serde_json::from_value(operations)
             .map_err(|e| Error::Failed("make a patch", e.to_string()))?;
         self.patch(object, Patch::Json(operations), false).await
     }
 
-    async fn patch<K: Listed>(
+    async fn patch<K: WatchedKind>(
         &self,
         object: &K,
         patch: Patch<Value>,

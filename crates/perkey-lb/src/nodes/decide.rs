@@ -139,8 +139,10 @@ impl Decision {
                 }
             }
             Err(why) => {
-                // A Node with no id is one of the servers that bear its name, if any do.
-                let missing = known_server(node, last_seen).filter(|_| why != NoServer::Namesakes);
+                // If several servers bear the name of a Node with no id, it may run on one of them, so its server is
+                // not missing.
+                let missing =
+                    known_server(node, last_seen).filter(|_| why != NoServer::AmbiguousName);
                 let is_certain =
                     project.has_known_server && (last_seen.is_some() || !project.lacks_live_server);
                 if is_watched && is_certain && missing.is_some() {

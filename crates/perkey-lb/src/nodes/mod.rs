@@ -37,7 +37,7 @@ const CONCURRENCY: usize = 16;
 /// How often a Node that has changed under a write is read and decided on again, within one round.
 const CONFLICTS: usize = 3;
 /// Changes within this time share a round, as when many Nodes join.
-const GATHER: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 /// After a failed list. Every Node that joins waits for it.
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -174,7 +174,7 @@ impl Tracked {
     }
 }
 
-/// By UID, so a Node that takes another's name is another.
+/// By UID, so a new Node with an old name starts afresh.
 #[derive(Default)]
 struct Nodes(HashMap<String, Tracked>);
 
@@ -239,7 +239,7 @@ pub(crate) async fn run(term: &Term, store: &Store<Node>, changed: &Notify) {
     while !term.work.is_closed() {
         let needs_list = nodes.update(store);
         if has_lifecycle {
-            // Before the list, so that an outage of the cloud keeps no Node that is back out of use.
+            // This needs no list, so a Node that is ready again loses its taint even while the cloud is down.
             nodes.sync(term, None, |node| is_ready(node) && has_taint(node, SHUTDOWN_TAINT)).await;
         }
         let next_round = |nodes: &Nodes, refresh: Instant, check: Instant| {
@@ -268,7 +268,7 @@ pub(crate) async fn run(term: &Term, store: &Store<Node>, changed: &Notify) {
         }
         let due = retry_at.unwrap_or_else(|| next_round(&nodes, next_refresh, next_check));
         if timeout_at(due, changed.notified()).await.is_ok() {
-            sleep(GATHER).await;
+            sleep(DEBOUNCE).await;
         }
     }
 }

@@ -82,7 +82,8 @@ impl Ownership {
         self.owned.iter().chain(unowned)
     }
 
-    /// The Service's other balancers that have our tags. Untagged ones are not ours to judge while the Service lives.
+    /// The Service's other balancers that have our tags. An untagged one may be somebody else's, so it stays while the
+    /// Service lives.
     pub(crate) fn twins(&self, kept: &Balancer) -> impl Iterator<Item = &Balancer> {
         self.owned.iter().filter(move |other| other.uuid != kept.uuid && other.cluster().is_some())
     }
@@ -237,7 +238,8 @@ impl<'a> Inventory<'a> {
                     && other.duty == Duty::Provide
                     && other.floating_ips.contains(&address)
             }
-            // Its Services cannot be seen. Without its word, two clusters would take the address in turns for ever.
+            // Another cluster's Services cannot be seen, so it keeps the address unless its tag releases it. Otherwise
+            // two clusters would take it from each other for ever.
             Owner::Cluster(_) => !holder.released_ips().contains(&address),
             Owner::Nobody => false,
         };

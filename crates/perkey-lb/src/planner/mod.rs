@@ -38,7 +38,8 @@ pub(crate) struct LivePool {
 pub(crate) struct Plan {
     pub steps: Vec<(Role, Step)>,
     ports: Vec<PortProgress>,
-    /// For when a pool's successor cannot be completed: keeps the members of the old pool, which serves on, in step.
+    /// Runs if a new pool cannot be completed. The old pool then goes on serving, and this keeps its members up to
+    /// date.
     pub fallback: Option<Box<Plan>>,
 }
 
@@ -105,9 +106,9 @@ pub(crate) fn plan(desired: &Desired, live: &[LivePool]) -> Plan {
         let pool =
             PoolRef { name: port.pool.name.clone(), uuid: found.map(|found| found.pool.uuid) };
         if found.is_none() {
-            let namesake =
+            let same_name =
                 live.iter().find(|old| old.pool.name == port.pool.name).map(|old| old.pool.uuid);
-            let create = Step::CreatePool { spec: port.pool.clone(), namesake };
+            let create = Step::CreatePool { spec: port.pool.clone(), same_name };
             phases.add.push((Role::required(index), create));
         }
         let (in_place, swaps) = phases.members(desired, index, &pool, found);
@@ -247,7 +248,8 @@ impl Phases {
         (in_place, swaps)
     }
 
-    /// An old monitor goes before the swaps: aimed at a new monitor port, it would take every member down.
+    /// An old monitor is deleted before the members are swapped. It would check them on their new monitor port, and
+    /// mark them all as down.
     fn monitor(
         &mut self,
         port: &Port,

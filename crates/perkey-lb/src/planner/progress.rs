@@ -6,7 +6,7 @@
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Role {
     Independent,
-    /// It runs only while these ports are on course, and they stay on course only if it succeeds.
+    /// It runs only if nothing has blocked these ports, and blocks them if it fails.
     Required(Vec<usize>),
     /// A port can do without some of its members. A dependent one needs the port's earlier steps.
     AddMember {
@@ -42,12 +42,13 @@ impl PortProgress {
         }
     }
 
-    /// The cloud rejects the new members as a rule, so the old ones are all that the port has.
+    /// Whether the cloud has rejected most new members and none is in place. The old ones are then all that the port
+    /// has.
     fn lacks_members(&self) -> bool {
         self.members_in_place == 0 && self.rejected_members * 2 > self.wanted_members
     }
 
-    fn is_on_course(&self) -> bool {
+    fn can_proceed(&self) -> bool {
         !self.is_blocked && !self.lacks_members()
     }
 }
@@ -59,10 +60,10 @@ impl Progress {
     pub(crate) fn admit(&mut self, role: &Role) -> bool {
         match role {
             Role::Independent | Role::AddMember { is_dependent: false, .. } => true,
-            Role::AddMember { port, .. } => self.0[*port].is_on_course(),
+            Role::AddMember { port, .. } => self.0[*port].can_proceed(),
             Role::RemoveMember(port) => !self.0[*port].lacks_members(),
             Role::Required(ports) => {
-                let may_run = ports.iter().all(|&port| self.0[port].is_on_course());
+                let may_run = ports.iter().all(|&port| self.0[port].can_proceed());
                 self.record(role, may_run);
                 may_run
             }

@@ -48,10 +48,10 @@ pub(crate) enum Step {
         protocol: String,
         spec: MonitorSpec,
     },
-    /// `namesake` is an old pool of the same name, which a later step deletes.
+    /// `same_name` is an old pool of the same name, which a later step deletes.
     CreatePool {
         spec: PoolSpec,
-        namesake: Option<Uuid>,
+        same_name: Option<Uuid>,
     },
     Create {
         pool: PoolRef,

@@ -255,7 +255,7 @@ fn new_port_number_replaces_only_the_listener() {
 fn of_two_equal_pools_the_one_with_the_listener_stays() {
     let want = port("a", 80, 1, &[]);
     let mut model = Model::with(vec![want.clone()]);
-    model.apply(&Step::CreatePool { spec: want.pool.clone(), namesake: None });
+    model.apply(&Step::CreatePool { spec: want.pool.clone(), same_name: None });
     assert_eq!(model.reach(vec![want]), ["delete pool a"]);
 }
 

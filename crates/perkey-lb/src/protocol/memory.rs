@@ -12,7 +12,8 @@ use crate::service::Attempt;
 pub(crate) struct Memory {
     /// The last intent that was seen on the Service.
     seen_intent: Option<Attempt>,
-    /// The last that this leader set out to write. It knows whether an order followed, even if the write went unheard.
+    /// The last intent that this leader tried to write. Even if the write's reply was lost, the leader knows whether it
+    /// then sent the order.
     pub(super) own_intent: Option<Attempt>,
     /// Since when the outcome of the latest order has been unknown. `None` once it is known.
     pub(super) unknown_since: Option<Instant>,

@@ -50,7 +50,7 @@ struct Candidate {
     tags: Tags,
     is_changing: bool,
     /// Its DELETE was accepted, and has yet to take effect.
-    is_going: bool,
+    is_deleting: bool,
 }
 
 /// What a lookup found.
@@ -60,9 +60,9 @@ pub(crate) struct Found {
     chosen: Option<Candidate>,
     /// The Service's status sends clients to it already.
     is_published: bool,
-    /// The Service names something that it may not use, so it may not order another either.
+    /// The Service names a balancer that it may not use. It must not order another instead.
     is_refused: bool,
-    /// All that goes when the Service does.
+    /// The balancers that are deleted with the Service.
     owned: Vec<Candidate>,
 }
 
@@ -70,7 +70,7 @@ impl Found {
     pub(crate) fn new(
         ownership: &Ownership,
         me: &Identity,
-        is_going: impl Fn(Uuid) -> bool,
+        is_deleting: impl Fn(Uuid) -> bool,
     ) -> Self {
         let candidate = |balancer: &Balancer| Candidate {
             uuid: balancer.uuid,
@@ -80,7 +80,7 @@ impl Found {
                 Some(_) => Tags::Inherited,
             },
             is_changing: balancer.is_changing(),
-            is_going: is_going(balancer.uuid),
+            is_deleting: is_deleting(balancer.uuid),
         };
         let chosen = ownership.balancer.iter().flatten().next();
         Self {
@@ -126,7 +126,7 @@ pub(crate) enum Reply {
     Done,
     Found(Found),
     Created(Uuid),
-    /// There is work that shared lists cannot justify. Nothing was written to the cloud.
+    /// Writes are needed, and the shared lists may be too old to base them on. Nothing was written to the cloud.
     NeedsFreshReads,
     /// It had no effect, and will have none.
     Refused,
@@ -165,12 +165,12 @@ pub(crate) struct Pass {
     attempt: Attempt,
     create_timeout: Duration,
     request: Request,
-    /// Since when an order has been of unknown outcome, as of before the lookup: only a lookup that starts after the
-    /// time-out shows that the order came to nothing.
+    /// When the outcome of an order became unknown, if its time-out had not passed before the lookup. Only a lookup
+    /// that starts after the time-out shows that the order created nothing.
     open_order: Option<Instant>,
     is_fresh: bool,
     found: Found,
-    /// Serving has failed. The twins go all the same.
+    /// `Serve` has failed. The twins are still deleted, and then the pass fails.
     has_failed: bool,
 }
 
@@ -238,14 +238,14 @@ impl Pass {
             (Request::Serve { is_fresh: false, .. }, Reply::NeedsFreshReads) => {
                 self.look_up(true, memory, now)
             }
-            // No twin goes before clients are sent to the balancer that stays.
+            // Twins are deleted only once the Service's status points at the balancer that stays.
             (Request::Serve { .. }, reply) if reply == Reply::Done || self.found.is_published => {
                 self.has_failed = reply != Reply::Done;
                 self.delete_next(memory, now)
             }
             (Request::Delete(uuid), Reply::Done) => {
                 let owned = self.found.owned.iter_mut();
-                owned.filter(|it| it.uuid == uuid).for_each(|it| it.is_going = true);
+                owned.filter(|it| it.uuid == uuid).for_each(|it| it.is_deleting = true);
                 self.delete_next(memory, now)
             }
             (Request::Release, Reply::Done) => Request::Stop(Outcome::Done),
@@ -286,13 +286,14 @@ impl Pass {
                 None => self.look_up(true, memory, now),
             };
         };
-        if chosen.is_going {
+        if chosen.is_deleting {
             return Request::Stop(self.wait_for(Awaited::Gone(chosen.uuid), memory, now));
         }
         if !self.is_fresh && (chosen.tags == Tags::Inherited || self.surplus().next().is_some()) {
             return self.look_up(true, memory, now);
         }
-        // Before a rename or the removal of a twin, either of which could otherwise lose the balancer.
+        // The UUID is recorded first. Without it, a rename or the deletion of a twin could leave the balancer
+        // impossible to find.
         self.record(Some(chosen.uuid), memory, now)
     }
 
@@ -300,7 +301,8 @@ impl Pass {
         if self.found.owned.is_empty() {
             return self.await_order().unwrap_or(Request::Release);
         }
-        // Whoever finishes this must know which balancer to see gone, and that the order has arrived.
+        // The UUID is recorded first, so that a later pass or leader knows which balancer to wait for, and that no
+        // order is open.
         let chosen = self.found.chosen.filter(|chosen| self.found.owned.contains(chosen));
         self.record(chosen.map(|chosen| chosen.uuid), memory, now)
     }
@@ -327,7 +329,8 @@ impl Pass {
         Request::Serve { balancer: chosen.uuid, is_fresh: self.is_fresh }
     }
 
-    /// What must go. While the Service lives that is its twins: untagged lookalikes are not ours to judge.
+    /// The balancers to delete: all in a clean-up, and otherwise the twins. A lookalike may be somebody else's, so it
+    /// stays.
     fn surplus(&self) -> impl Iterator<Item = &Candidate> {
         self.found.owned.iter().filter(|it| {
             self.service.duty == Duty::CleanUp
@@ -336,9 +339,10 @@ impl Pass {
     }
 
     fn delete_next(&self, memory: &Memory, now: Instant) -> Request {
-        let outcome = match (self.surplus().find(|it| !it.is_going), self.surplus().next()) {
+        let outcome = match (self.surplus().find(|it| !it.is_deleting), self.surplus().next()) {
             (Some(next), _) => match self.wait_for(Awaited::Ready(next.uuid), memory, now) {
-                // One that is changing may refuse. One that is stuck so is tried all the same.
+                // A balancer that is `changing` may refuse a DELETE, so that waits. After the time-out it is tried
+                // anyway.
                 wait @ Outcome::Wait(_) if next.is_changing => wait,
                 _ => return Request::Delete(next.uuid),
             },
@@ -348,7 +352,7 @@ impl Pass {
         Request::Stop(outcome)
     }
 
-    /// The clock of a wait runs on from pass to pass.
+    /// A wait that an earlier pass began keeps its start, so that it times out.
     fn wait_for(&self, awaited: Awaited, memory: &Memory, now: Instant) -> Outcome {
         match memory.wait.filter(|wait| wait.awaited == awaited) {
             Some(wait) if now >= wait.since + self.create_timeout => Outcome::Stuck(awaited),

@@ -14,7 +14,8 @@ use crate::desired::PoolSpec;
 use crate::error::Error;
 use crate::planner::{Child, Plan, Step};
 
-/// For this long after a delete, a create in its place that is rejected is taken to have clashed with what lingers.
+/// A deleted object blocks its slot for a moment. For this long after the delete, a rejected create in that slot is
+/// retried.
 const CLASH_WINDOW: Duration = Duration::from_secs(10);
 
 fn monitor_body(pool: Uuid, spec: &MonitorSpec) -> Value {
@@ -76,8 +77,8 @@ impl Reconciler<'_> {
             Step::TryMonitor { protocol, spec } => {
                 self.try_monitor(balancer, protocol, spec).await?
             }
-            Step::CreatePool { spec, namesake } => {
-                let pool = self.create_pool(balancer, spec, *namesake).await?;
+            Step::CreatePool { spec, same_name } => {
+                let pool = self.create_pool(balancer, spec, *same_name).await?;
                 cloud.member_cache.set(pool, Vec::new());
                 new_pools.insert(&spec.name, pool);
             }
@@ -94,7 +95,7 @@ impl Reconciler<'_> {
         Ok(())
     }
 
-    /// No Service wants the pool, so if this is cut off, the next plan deletes it.
+    /// Tests `spec` on a temporary pool. If this is cut off, the next plan finds that pool unwanted and deletes it.
     async fn try_monitor(
         &self,
         balancer: Uuid,
@@ -120,13 +121,14 @@ impl Reconciler<'_> {
         &self,
         balancer: Uuid,
         spec: &PoolSpec,
-        namesake: Option<Uuid>,
+        same_name: Option<Uuid>,
     ) -> Result<Uuid, cloud::Error> {
         let cloud = &self.term.context.cloud;
         let mut body = json!(spec);
         body["load_balancer"] = json!(balancer);
-        match (cloud.create(POOLS, &body).await, namesake) {
-            // Names of pools are believed to repeat. If they cannot, the old pool gives way and serves on.
+        match (cloud.create(POOLS, &body).await, same_name) {
+            // The API is assumed to allow two pools of one name. If it does not, the old pool is renamed, and goes on
+            // serving.
             (Err(error), Some(old))
                 if error.rejection().is_some_and(|reason| reason.contains("name")) =>
             {

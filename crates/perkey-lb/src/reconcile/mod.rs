@@ -56,16 +56,17 @@ pub(crate) struct Reconciler<'a> {
 
 /// What one request leaves for the later ones.
 #[derive(Default)]
-struct Findings<'a> {
+struct PassState<'a> {
     ownership: Ownership,
     /// The locks on its balancers.
     guards: Option<Box<dyn Send + 'a>>,
-    order: Option<BalancerSpec>,
+    /// The balancer to create. It is worked out before the intent is written.
+    spec: Option<BalancerSpec>,
     /// The first error.
     error: Option<Error>,
 }
 
-impl Findings<'_> {
+impl PassState<'_> {
     fn balancer(&self, uuid: Uuid) -> &Balancer {
         let found = self.ownership.involved().find(|balancer| balancer.uuid == uuid);
         found.expect("the protocol names only balancers that the lookup found")
@@ -89,15 +90,15 @@ impl<'a> Reconciler<'a> {
         let attempt = Attempt(fastrand::u64(..));
         let mut pass =
             Pass::start(state, attempt, timeout, &mut self.memory.protocol, Instant::now());
-        let mut findings = Findings::default();
+        let mut pass_state = PassState::default();
         let outcome = loop {
             let request = pass.request();
             if let Request::Stop(outcome) = request {
                 break outcome;
             }
-            let reply = match self.make(request, settings.as_ref(), &mut findings).await {
+            let reply = match self.make(request, settings.as_ref(), &mut pass_state).await {
                 Ok(reply) => reply,
-                Err(error) => self.failure(request, error, &mut findings).await,
+                Err(error) => self.failure(request, error, &mut pass_state).await,
             };
             pass.step(reply, &mut self.memory.protocol, Instant::now());
         };
@@ -106,7 +107,7 @@ impl<'a> Reconciler<'a> {
             Awaited::Ready(uuid) => Some((uuid, "changing")),
             Awaited::Gone(uuid) => Some((uuid, "being deleted")),
         };
-        match (outcome, findings.error.take()) {
+        match (outcome, pass_state.error.take()) {
             (Outcome::Done, _) => Ok(None),
             (Outcome::Wait(wait), _) => {
                 if last_wait != Some(wait) {
@@ -121,12 +122,14 @@ impl<'a> Reconciler<'a> {
             (Outcome::Stuck(awaited), _) => {
                 let (uuid, state) =
                     state_of(awaited).expect("an order times out, and is never stuck");
-                let (name, waited) =
-                    (findings.balancer(uuid).name.clone(), timeout.try_into().unwrap_or_default());
+                let (name, waited) = (
+                    pass_state.balancer(uuid).name.clone(),
+                    timeout.try_into().unwrap_or_default(),
+                );
                 Err(Error::Stuck { uuid, name, state, waited })
             }
             (Outcome::Failed, Some(error)) => Err(error),
-            (Outcome::Failed, None) => Err(findings
+            (Outcome::Failed, None) => Err(pass_state
                 .ownership
                 .balancer
                 .expect_err("only a refusal fails a pass by itself")
@@ -138,7 +141,7 @@ impl<'a> Reconciler<'a> {
         &mut self,
         request: Request,
         settings: Option<&Settings>,
-        findings: &mut Findings<'a>,
+        pass_state: &mut PassState<'a>,
     ) -> Result<Reply, Error> {
         let context = &self.term.context;
         let wanted =
@@ -146,48 +149,49 @@ impl<'a> Reconciler<'a> {
         match request {
             Request::AddFinalizer => self.add_finalizer().await?,
             Request::LookUp { is_fresh } => {
-                self.look_up(self.reads(is_fresh), findings).await?;
+                self.look_up(self.reads(is_fresh), pass_state).await?;
                 if let (Some(settings), Ok(Some(balancer))) =
-                    (settings, &findings.ownership.balancer)
-                    && !context.cloud.is_going(balancer.uuid)
+                    (settings, &pass_state.ownership.balancer)
+                    && !context.cloud.is_deleting(balancer.uuid)
                 {
                     desired::check_immutable(settings, balancer)?;
                 }
-                let is_going = |uuid| context.cloud.is_going(uuid);
+                let is_deleting = |uuid| context.cloud.is_deleting(uuid);
                 return Ok(Reply::Found(Found::new(
-                    &findings.ownership,
+                    &pass_state.ownership,
                     &Identity::of(self.service),
-                    is_going,
+                    is_deleting,
                 )));
             }
             Request::WriteIntent(attempt) => {
-                let blueprint = context.blueprint(self.service, wanted(), self.nodes, Reads::Fresh);
-                findings.order = Some(blueprint.await?.0);
+                let planned =
+                    context.plan_creation(self.service, wanted(), self.nodes, Reads::Fresh);
+                pass_state.spec = Some(planned.await?.0);
                 self.write_intent(attempt).await?;
             }
             Request::Create => {
-                let created = context.cloud.create(BALANCERS, &json!(findings.order)).await;
+                let created = context.cloud.create(BALANCERS, &json!(pass_state.spec)).await;
                 return Ok(Reply::Created(created.map_err(Error::writing("create the balancer"))?));
             }
             Request::CloseIntent(attempt, created) => {
                 let closed = self.close_intent(attempt, created).await;
-                if let (Some(uuid), Some(order)) = (created, &findings.order) {
+                if let (Some(uuid), Some(spec)) = (created, &pass_state.spec) {
                     self.memory.unreported = true;
-                    let message = format!("created balancer {uuid} ({:?})", order.name);
+                    let message = format!("created balancer {uuid} ({:?})", spec.name);
                     self.note("EnsuringLoadBalancer", message).await;
                 }
                 closed?;
             }
             Request::Record { balancer, drop_intent } => {
-                self.record(balancer.map(|uuid| findings.balancer(uuid)), drop_intent).await?;
+                self.record(balancer.map(|uuid| pass_state.balancer(uuid)), drop_intent).await?;
             }
             Request::Serve { balancer, is_fresh } => {
                 let (balancer, lookalikes) =
-                    (findings.balancer(balancer), &findings.ownership.lookalikes);
+                    (pass_state.balancer(balancer), &pass_state.ownership.lookalikes);
                 return self.serve(wanted(), balancer, lookalikes, self.reads(is_fresh)).await;
             }
             Request::Delete(uuid) => {
-                let what = format!("balancer {uuid} ({:?})", findings.balancer(uuid).name);
+                let what = format!("balancer {uuid} ({:?})", pass_state.balancer(uuid).name);
                 let deleted = context.cloud.delete(Target::Balancer(uuid)).await;
                 deleted.map_err(Error::writing(format!("delete {what}")))?;
                 let reason = if settings.is_some() {
@@ -197,20 +201,20 @@ impl<'a> Reconciler<'a> {
                 };
                 self.note(reason, format!("deleting {what}")).await;
             }
-            Request::Release => self.release(&findings.ownership).await?,
+            Request::Release => self.release(&pass_state.ownership).await?,
             Request::Stop(_) => {}
         }
         Ok(Reply::Done)
     }
 
-    /// Tells the protocol what an error says about the request's effect, and the user about those that it gets over.
+    /// Turns an error into the protocol's reply. Errors after which the pass goes on are reported to the user here.
     async fn failure(
         &mut self,
         request: Request,
         error: Error,
-        findings: &mut Findings<'_>,
+        pass_state: &mut PassState<'_>,
     ) -> Reply {
-        let reply = if error.is_refusal() { Reply::Refused } else { Reply::Failed };
+        let reply = if error.had_no_effect() { Reply::Refused } else { Reply::Failed };
         match (request, &reply) {
             (Request::Create, Reply::Failed) => {
                 let message = format!("a balancer may or may not have been created: {error}");
@@ -223,9 +227,9 @@ impl<'a> Reconciler<'a> {
             }
             _ => {}
         }
-        // A later error is the cause, if the pass went on after a refused record.
-        if findings.error.as_ref().is_none_or(Error::is_forbidden) {
-            findings.error = Some(error);
+        // The first error is kept, unless it was a refused `Record`, after which the pass went on.
+        if pass_state.error.as_ref().is_none_or(Error::is_forbidden) {
+            pass_state.error = Some(error);
         }
         reply
     }
@@ -235,13 +239,13 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Finds the Service's balancers and locks them. Fresh reads are made while the locks are held.
-    async fn look_up(&self, reads: Reads, findings: &mut Findings<'a>) -> Result<(), Error> {
+    async fn look_up(&self, reads: Reads, pass_state: &mut PassState<'a>) -> Result<(), Error> {
         let (me, term, known) =
             (Identity::of(self.service), self.term, self.memory.protocol.known());
         let uuids_in =
             |ownership: &Ownership| Vec::from_iter(ownership.involved().map(|it| it.uuid));
         let (mut uuids, mut shared) = (known.to_vec(), None);
-        findings.guards = None;
+        pass_state.guards = None;
         if reads != Reads::Fresh {
             uuids = uuids_in(shared.insert(term.context.ownership(&me, known, reads).await?));
         }
@@ -253,8 +257,8 @@ impl<'a> Reconciler<'a> {
                 None => term.context.ownership(&me, known, Reads::Fresh).await?,
             };
             if ownership.involved().all(|balancer| uuids.contains(&balancer.uuid)) {
-                findings.ownership = ownership;
-                findings.guards = Some(Box::new(guards));
+                pass_state.ownership = ownership;
+                pass_state.guards = Some(Box::new(guards));
                 return Ok(());
             }
             uuids = uuids_in(&ownership);

@@ -25,10 +25,11 @@ impl Reconciler<'_> {
         let (context, is_fresh) = (&self.term.context, reads == Reads::Fresh);
         let survey =
             |members| context.plan(self.service, settings, self.nodes, balancer, reads, members);
-        let may_recall = self.is_routine && !is_fresh && self.memory.status == balancer.status;
-        let mut surveyed = survey(if may_recall { Members::Cached } else { Members::Read }).await;
-        // The cache can show that nothing is to do, and no more.
-        if may_recall && surveyed.as_ref().is_ok_and(|(_, plan)| !plan.steps.is_empty()) {
+        let may_use_cache = self.is_routine && !is_fresh && self.memory.status == balancer.status;
+        let mut surveyed =
+            survey(if may_use_cache { Members::Cached } else { Members::Read }).await;
+        // Cached members may be stale. They can show that nothing is to do, but no write is based on them.
+        if may_use_cache && surveyed.as_ref().is_ok_and(|(_, plan)| !plan.steps.is_empty()) {
             surveyed = survey(Members::Read).await;
         }
         let (desired, plan) = match surveyed {
@@ -36,7 +37,8 @@ impl Reconciler<'_> {
             result => result?,
         };
         self.memory.status.clone_from(&balancer.status);
-        // Members were read afresh, so a change of Nodes needs no list of its own, unless a server seems absent.
+        // The members were just read, so they may be changed without fresh lists. A server that seems absent may only
+        // be missing from a stale list.
         let members_only =
             plan.steps().all(Step::concerns_member) && !desired.has_nodes_without_server;
         if !(is_fresh || members_only || plan.steps.is_empty()) {
@@ -52,7 +54,7 @@ impl Reconciler<'_> {
         for warning in desired.warnings {
             self.warn(warning.reason, warning.message).await;
         }
-        // What the cloud rejects, or a floating IP that cannot be had, costs the Service nothing else.
+        // A rejected step, or a floating IP that cannot be assigned, does not stop the rest of the sync.
         let mut result = self.apply(balancer.uuid, &plan).await?;
         for name in &settings.floating_ips {
             result = result.and(self.assign(name, balancer.uuid).await);

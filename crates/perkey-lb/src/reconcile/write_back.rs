@@ -46,10 +46,11 @@ impl Reconciler<'_> {
         ];
         let path = pointer(&format!("{PREFIX}uuid"));
         operations.extend(created.map(|uuid| json!({ "op": "add", "path": path, "value": uuid })));
-        let after = self.term.context.cluster.amend(&*self.service, operations.into()).await?;
-        // After a refusal, taking our own write for a user's edit would cut the back-off short. After a success the
-        // Service is left as it was read, so the write counts as a change and the next sync starts at once.
-        if created.is_none() && asks_the_same(self.service, &after) {
+        let after = self.term.context.cluster.json_patch(&*self.service, operations.into()).await?;
+        // The actor syncs again if the Service differs from `self.service`. After a refused order that would skip the
+        // back-off, so `self.service` takes in this write. After a successful one the next sync should start at once,
+        // so it does not.
+        if created.is_none() && has_same_settings(self.service, &after) {
             *self.service = after;
         }
         Ok(())
@@ -112,7 +113,7 @@ impl Reconciler<'_> {
     }
 }
 
-fn asks_the_same(a: &Service, b: &Service) -> bool {
+fn has_same_settings(a: &Service, b: &Service) -> bool {
     let settings =
         |service| service::annotations(service).0.iter().filter(|(key, _)| *key != INTENT);
     a.spec == b.spec

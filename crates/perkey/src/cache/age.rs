@@ -71,21 +71,22 @@ impl<M: Manager> Deadlines<M> {
     async fn sleep_until(self: &Arc<Self>, deadline: Instant) {
         let mut timer = pin!(sleep_until(deadline));
         poll_fn(|cx| {
-            let alarm = Arc::new(Alarm { deadlines: Arc::clone(self), task: cx.waker().clone() });
-            timer.as_mut().poll(&mut Context::from_waker(&alarm.into()))
+            let waker =
+                Arc::new(TimerWaker { deadlines: Arc::clone(self), task: cx.waker().clone() });
+            timer.as_mut().poll(&mut Context::from_waker(&waker.into()))
         })
         .await;
     }
 }
 
-/// Tells callers the moment that the timer fires, since they may run before its task does. The coarse
-/// clock would not tell them if tokio's was paused and advanced after the create.
-struct Alarm<M: Manager> {
+/// The timer's waker. It makes hits on the slots that are due read tokio's clock, since a caller may run before the
+/// task that evicts them. The coarse clock is no guide if a test paused and advanced tokio's after the create.
+struct TimerWaker<M: Manager> {
     deadlines: Arc<Deadlines<M>>,
     task: Waker,
 }
 
-impl<M: Manager> Wake for Alarm<M> {
+impl<M: Manager> Wake for TimerWaker<M> {
     fn wake(self: Arc<Self>) {
         let now = Instant::now();
         for (_, slot) in self.deadlines.slots.lock().range(..=(now, usize::MAX)) {

@@ -1,8 +1,8 @@
 //! Finds the least recently used resource that is not in use.
 //!
-//! A use only notes the time on its own slot. The order is mended when a slot reaches its front: one
-//! that was used since it was ranked goes back to where it belongs. One that is in use leaves the order,
-//! so that later evictions need not pass it again, and its last user ranks it anew.
+//! A use only notes the time on its own slot, and the order is corrected lazily, when a slot reaches its front. One
+//! that was used since it was ranked moves to where it belongs. One that is in use leaves the order, so that later
+//! evictions need not pass it again, and its last user ranks it anew.
 //!
 //! The order is locked before a shard. A slot's table entry is dropped only after the slot has left the
 //! order, so no reference that is dropped here is the last.

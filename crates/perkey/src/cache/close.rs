@@ -8,13 +8,14 @@ use tracing::{Instrument, Span};
 use super::isolate::Isolated;
 use super::manager::Manager;
 use super::shared::Shared;
-use super::slot::Remains;
-use super::spawner::{Spawner, start_here};
+use super::slot::Unreferenced;
+use super::spawner::{Spawner, poll_then_spawn};
 use crate::sync::Mutex;
 
-/// Dropping this, run or not, counts the slot as finished, after all that it had is gone.
+/// Dropping this, run or not, counts the slot as finished. Fields drop in order, so the resource and the key are gone
+/// by then.
 pub(super) struct Close<M: Manager> {
-    remains: Remains<M>,
+    unreferenced: Unreferenced<M>,
     finish: FinishOnDrop<M>,
 }
 
@@ -27,12 +28,13 @@ impl<M: Manager> Drop for FinishOnDrop<M> {
 }
 
 impl<M: Manager> Close<M> {
-    pub(super) fn new(shared: Arc<Shared<M>>, remains: Remains<M>) -> Self {
-        Self { remains, finish: FinishOnDrop(shared) }
+    pub(super) fn new(shared: Arc<Shared<M>>, unreferenced: Unreferenced<M>) -> Self {
+        Self { unreferenced, finish: FinishOnDrop(shared) }
     }
 
     pub(super) async fn run(mut self) {
-        let (Remains { resource, key, span, .. }, shared) = (&mut self.remains, &self.finish.0);
+        let (Unreferenced { resource, key, span, .. }, shared) =
+            (&mut self.unreferenced, &self.finish.0);
         let Some(resource) = resource.take() else { return };
         let close = async { shared.manager.close(key.get(), resource.into_inner()).await };
         let close = pin!(close.instrument(span.take().unwrap_or_else(Span::none)));
@@ -57,24 +59,24 @@ impl<M: Manager> Batch<M> {
         closes.push(close);
         if closes.len() == 1 {
             drop(closes);
-            let mut taker = Taker(Some(Arc::clone(self)));
+            let mut drain = DrainOnDrop(Some(Arc::clone(self)));
             spawner.spawn(async move {
-                taker.take().into_iter().for_each(|close| start_here(close.run()))
+                drain.take().into_iter().for_each(|close| poll_then_spawn(close.run()))
             });
         }
     }
 }
 
 /// Empties a batch once, even if its task is dropped before it has run.
-struct Taker<M: Manager>(Option<Arc<Batch<M>>>);
+struct DrainOnDrop<M: Manager>(Option<Arc<Batch<M>>>);
 
-impl<M: Manager> Taker<M> {
+impl<M: Manager> DrainOnDrop<M> {
     fn take(&mut self) -> Vec<Close<M>> {
         self.0.take().map(|batch| std::mem::take(&mut *batch.0.lock())).unwrap_or_default()
     }
 }
 
-impl<M: Manager> Drop for Taker<M> {
+impl<M: Manager> Drop for DrainOnDrop<M> {
     fn drop(&mut self) {
         self.take();
     }

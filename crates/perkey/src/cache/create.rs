@@ -18,7 +18,7 @@ use super::isolate::Isolated;
 use super::manager::Manager;
 use super::runtime::Runtime;
 use super::slot::{Slot, SlotRef, Turn};
-use super::spawner::start_here;
+use super::spawner::poll_then_spawn;
 use super::stats::Cause;
 use crate::key::ToKey;
 use crate::locks::reservation::Reservation;
@@ -87,7 +87,7 @@ impl<M: Manager> Create<M> {
 
     /// Starts `own`, or else the manager's create.
     pub(super) fn start(self, own: Option<BoxedCreate<'static, M>>) {
-        start_here(self.run(own.map(Isolated::new)));
+        poll_then_spawn(self.run(own.map(Isolated::new)));
     }
 
     async fn run(mut self, own: Option<Isolated<BoxedCreate<'static, M>>>) {

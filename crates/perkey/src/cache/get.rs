@@ -19,8 +19,8 @@ use super::table::Found;
 use crate::coop::Budget;
 use crate::key::ToKey;
 
-/// So many hits spend one unit of the task's budget. Asking tokio every time would
-/// add an eighth to the time of a hit.
+/// This many hits spend one unit of the task's budget. Asking tokio every time would add an eighth to the time of a
+/// hit.
 const HITS_PER_UNIT: u8 = 4;
 
 /// Where a call's create comes from.
@@ -81,14 +81,14 @@ where
         Self { cache, key, source: Some(source), waiter: None }
     }
 
-    /// Finds a resource that is ready and fit. If the key is being created, this joins that create.
+    /// Finds a resource that is ready, and neither aged nor broken. If the key is being created, this joins that create.
     #[inline(always)]
     fn hit(&mut self) -> Option<SlotRef<M>> {
         let shared = &self.cache.shared;
         // Read first, so that the processor can do it while it hashes the key.
         let now = shared.now();
         match shared.table.get(self.key) {
-            Found::Ready(slot) => match shared.unfit(&slot, now) {
+            Found::Ready(slot) => match shared.eviction_cause(&slot, now) {
                 None => return Some(slot),
                 Some(cause) => shared.reject(slot, cause),
             },
@@ -101,15 +101,15 @@ where
     #[inline(always)]
     fn poll_hit(&mut self, cx: &mut Context<'_>) -> Poll<Option<SlotRef<M>>> {
         thread_local! {
-            static PAID_FOR: Cell<u8> = const { Cell::new(0) };
+            static PREPAID_HITS: Cell<u8> = const { Cell::new(0) };
         }
-        let paid_for = PAID_FOR.get();
-        let budget = if paid_for == 0 { Some(ready!(Budget::poll(cx))) } else { None };
+        let prepaid = PREPAID_HITS.get();
+        let budget = if prepaid == 0 { Some(ready!(Budget::poll(cx))) } else { None };
         let Some(slot) = self.hit() else { return Poll::Ready(None) };
         if let Some(budget) = budget {
             budget.spend();
         }
-        PAID_FOR.set(paid_for.checked_sub(1).unwrap_or(HITS_PER_UNIT - 1));
+        PREPAID_HITS.set(prepaid.checked_sub(1).unwrap_or(HITS_PER_UNIT - 1));
         Poll::Ready(Some(slot))
     }
 

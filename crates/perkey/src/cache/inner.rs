@@ -32,7 +32,7 @@ impl<M: Manager> Inner<M> {
         M::Key: Borrow<Q>,
         Q: ToKey<M::Key> + ?Sized,
     {
-        // Saying this needs no runtime.
+        // Checked first, so that a cache that has shut down does not panic outside a runtime.
         if self.shared.is_shut_down() {
             return Err(NotStarted::ShutDown);
         }

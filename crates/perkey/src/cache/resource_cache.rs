@@ -134,7 +134,7 @@ impl<M: Manager> ResourceCache<M> {
         shared
             .table
             .peek(key)
-            .filter(|slot| shared.unfit(slot, shared.now()).is_none())
+            .filter(|slot| shared.eviction_cause(slot, shared.now()).is_none())
             .map(Handle::new)
     }
 
@@ -155,7 +155,7 @@ impl<M: Manager> ResourceCache<M> {
         }
         ready
             .into_iter()
-            .filter(|slot| shared.unfit(slot, shared.now()).is_none())
+            .filter(|slot| shared.eviction_cause(slot, shared.now()).is_none())
             .map(Handle::new)
             .collect()
     }

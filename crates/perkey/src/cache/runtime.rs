@@ -18,7 +18,7 @@ use super::idle::evict_idle;
 use super::isolate::Isolated;
 use super::manager::Manager;
 use super::shared::Shared;
-use super::slot::{Owner, Remains, Slot, SlotRef};
+use super::slot::{Owner, Slot, SlotRef, Unreferenced};
 use super::spawner::Spawner;
 use super::stats::Cause;
 use crate::sync::atomic::{AtomicBool, Ordering};
@@ -63,7 +63,8 @@ impl<M: Manager> Runtimes<M> {
         known.retain(|runtime| runtime.strong_count() > 0);
         known.push(Arc::downgrade(&runtime));
         drop(known);
-        // A model has few threads to spare, and neither an idle time nor a runtime that ends.
+        // loom allows few threads, and its models have no idle time and no runtime that ends, so they do without this
+        // task.
         if !MODELLED {
             runtime.spawner.spawn(EndOnDrop(Arc::clone(&runtime)).run());
         }
@@ -76,7 +77,7 @@ impl<M: Manager> Runtime<M> {
         self.ended.load(Ordering::Acquire)
     }
 
-    /// For whoever finds that the runtime has dropped a task unfinished.
+    /// Called by a task that finds itself dropped unfinished, which only the end of its runtime does.
     pub(super) fn mark_ended(&self) {
         self.ended.store(true, Ordering::Release);
     }
@@ -92,12 +93,12 @@ impl<M: Manager> EndOnDrop<M> {
     /// Ends when the cache shuts down.
     async fn run(self) {
         let Runtime { shared, added, deadlines, .. } = &*self.0;
-        let mut idle = pin!(for_ever(async {
+        let mut idle = pin!(never_ending(async {
             if let Some(time) = shared.options.idle_time {
                 evict_idle(shared, time, added, |slot| self.0.owns(slot)).await;
             }
         }));
-        let mut aged = pin!(for_ever(deadlines.evict_aged(shared)));
+        let mut aged = pin!(never_ending(deadlines.evict_aged(shared)));
         let mut shutdown = pin!(shared.shutdown_began.wait());
         poll_fn(|cx| {
             let _never_ready = (idle.as_mut().poll(cx), aged.as_mut().poll(cx));
@@ -108,7 +109,7 @@ impl<M: Manager> EndOnDrop<M> {
 }
 
 /// Runs `evictions`, which panic on a runtime that has no timer, and never ends.
-async fn for_ever(evictions: impl Future<Output = ()>) {
+async fn never_ending(evictions: impl Future<Output = ()>) {
     let evictions = pin!(evictions);
     if let Err(message) = Isolated::new(evictions).await {
         tracing::error!(panic = message, "idle or old resources are not being evicted");
@@ -143,10 +144,10 @@ impl<M: Manager> Owner<M> for Runtime<M> {
         self.deadlines.remove(slot, deadline);
     }
 
-    fn close(self: Arc<Self>, remains: Remains<M>) {
+    fn close(self: Arc<Self>, unreferenced: Unreferenced<M>) {
         let (closable, displaced) =
-            (remains.resource.is_some() && !self.has_ended(), remains.displaced);
-        let close = Close::new(Arc::clone(&self.shared), remains);
+            (unreferenced.resource.is_some() && !self.has_ended(), unreferenced.displaced);
+        let close = Close::new(Arc::clone(&self.shared), unreferenced);
         match (closable, displaced) {
             (true, true) => self.displaced.push(close, &self.spawner),
             (true, false) => self.spawner.spawn(close.run()),

@@ -59,7 +59,7 @@ impl<M: Manager> Shared<M> {
 
     /// Why a ready resource must not be handed out. Its timers can be late, so callers ask this too.
     #[inline]
-    pub(super) fn unfit(&self, slot: &Slot<M>, now: CoarseTime) -> Option<Cause> {
+    pub(super) fn eviction_cause(&self, slot: &Slot<M>, now: CoarseTime) -> Option<Cause> {
         if slot.has_expired(now) {
             return Some(Cause::Aged);
         }
@@ -68,10 +68,10 @@ impl<M: Manager> Shared<M> {
         broken.unwrap_or_else(report_panicked_check).then_some(Cause::Unhealthy)
     }
 
-    /// Evicts a resource that a caller found, and that is unfit.
+    /// Evicts a resource that a caller found, and that has aged or is broken.
     #[cold]
     pub(super) fn reject(&self, slot: SlotRef<M>, cause: Cause) {
-        self.counters.unfit.add();
+        self.counters.rejected_hits.add();
         self.remove(&slot, cause);
     }
 
@@ -116,7 +116,7 @@ impl<M: Manager> Shared<M> {
                 None => {}
             }
             let by_a_caller = matches!(cause, Cause::Invalidated | Cause::ShutDown);
-            entry.slot.announce_removal(if by_a_caller { Span::current() } else { Span::none() });
+            entry.slot.on_removed(if by_a_caller { Span::current() } else { Span::none() });
         }
     }
 

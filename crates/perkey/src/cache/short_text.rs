@@ -1,5 +1,5 @@
-//! A copy of a short text key inside its slot. Comparing with it spares a hit the wait for the key's
-//! own buffer, which is about a fifth of its time.
+//! A copy of a short text key inside its slot. Comparing with it saves the cache miss on the key's own buffer, which is
+//! about a fifth of the time of a hit.
 
 use std::any::Any;
 use std::hash::{Hash, Hasher};

@@ -52,7 +52,7 @@ pub(super) trait Owner<M: Manager>: Send + Sync {
     /// The slot has left the cache, so its deadline no longer matters.
     fn forget_deadline(&self, slot: &Slot<M>, deadline: Instant);
 
-    fn close(self: Arc<Self>, remains: Remains<M>);
+    fn close(self: Arc<Self>, unreferenced: Unreferenced<M>);
 }
 
 /// What a hit touches comes first, next to the reference count.
@@ -80,7 +80,7 @@ pub(super) struct Slot<M: Manager> {
     extras: Mutex<Option<Box<Extras<M::Key>>>>,
 }
 
-/// What most slots do without.
+/// The fields that most slots never need. They are boxed to keep a slot small.
 struct Extras<K> {
     /// The span of whoever invalidated the resource.
     span: Option<Span>,
@@ -99,7 +99,7 @@ impl<K> Default for Extras<K> {
 }
 
 /// A slot that nothing refers to any more. The resource is dropped before the turn.
-pub(super) struct Remains<M: Manager> {
+pub(super) struct Unreferenced<M: Manager> {
     /// Absent if the create did not succeed.
     pub(super) resource: Option<Isolated<M::Resource>>,
     pub(super) key: Isolated<M::Key>,
@@ -170,7 +170,7 @@ impl<M: Manager> Slot<M> {
     }
 
     /// Ends the timers of a slot that has left the table, and notes the span to close it in.
-    pub(super) fn announce_removal(&self, span: Span) {
+    pub(super) fn on_removed(&self, span: Span) {
         let mut extras = self.extras.lock();
         if !span.is_none() {
             extras.get_or_insert_default().span = Some(span);
@@ -207,7 +207,7 @@ impl<M: Manager> Lifecycle for Slot<M> {
         let Extras { span, turn, .. } = extras.map(|extras| *extras).unwrap_or_default();
         let displaced = self.displaced.load(Relaxed);
         let resource = self.resource.into_inner().map(Isolated::new);
-        self.owner.close(Remains {
+        self.owner.close(Unreferenced {
             resource,
             key: Isolated::new(self.key),
             span,

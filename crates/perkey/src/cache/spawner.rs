@@ -5,7 +5,7 @@ use std::task::{Context, Waker};
 use tracing::Instrument;
 
 /// Polls `task` once, and spawns it on the current runtime only if it has to wait.
-pub(super) fn start_here(task: impl Future<Output = ()> + Send + 'static) {
+pub(super) fn poll_then_spawn(task: impl Future<Output = ()> + Send + 'static) {
     let mut task = Box::pin(task);
     if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
         Spawner::current().spawn(task.in_current_span());

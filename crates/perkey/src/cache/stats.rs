@@ -69,8 +69,8 @@ pub(super) struct Counters {
     pub(super) create_failures: Counter,
     pub(super) closed: Counter,
     /// Hits on a resource that was then not handed out.
-    pub(super) unfit: Counter,
-    /// The most hits yet reported, so that taking off the unfit ones never makes the figure fall.
+    pub(super) rejected_hits: Counter,
+    /// The most hits yet reported, so that taking off the rejected ones never makes the figure fall.
     reported_hits: AtomicU64,
     left: [Counter; Cause::ShutDown as usize + 1],
 }
@@ -82,11 +82,11 @@ impl Counters {
 
     pub(super) fn read(&self, hits: u64, misses: u64) -> Stats {
         let closed = self.closed.get();
-        let hits = hits.saturating_sub(self.unfit.get());
+        let hits = hits.saturating_sub(self.rejected_hits.get());
         Stats {
             hits: self.reported_hits.fetch_max(hits, Relaxed).max(hits),
             misses,
-            // Users subtract these two, so a close may not be seen without its create.
+            // Users subtract `closed` from `created`, so the two separate reads must not make that negative.
             created: self.created.get().max(closed),
             create_failures: self.create_failures.get(),
             closed,

@@ -122,7 +122,7 @@ impl<M: Manager> Table<M> {
         shard.get().0.ready.find(hash, |slot| slot.has_key(key)).map(SlotRef::to_passive)
     }
 
-    /// The lookups that found a resource, fit or not, and those that started or joined a create.
+    /// The lookups that found a resource, usable or not, and those that started or joined a create.
     pub(super) fn hits_and_misses(&self) -> (u64, u64) {
         self.shards.each().fold((0, 0), |(hits, misses), shard| {
             (hits + shard.count(), misses + shard.misses.load(Relaxed))

@@ -151,7 +151,7 @@ impl<K> Shard<K> {
                 key: key.to_key(),
             }),
         }
-        // Looking first spares a write to a second cache line.
+        // `reusable` is on a second cache line, so it is written only when it changes.
         if self.reusable != reusable {
             self.reusable = reusable;
         }
