@@ -62,7 +62,7 @@ pub fn bare_host(uri: &Uri) -> &str {
     uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
-fn choose(
+pub(crate) fn choose(
     target: &Uri,
     environment: impl Fn(&str) -> Option<String>,
 ) -> Result<Option<Proxy>, Error> {

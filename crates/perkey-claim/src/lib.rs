@@ -53,6 +53,8 @@ mod clock;
 mod driver;
 mod election;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod lasting;
 #[cfg(feature = "test-util")]
 mod memory_store;

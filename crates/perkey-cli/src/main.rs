@@ -3,6 +3,8 @@
 mod args;
 mod duration;
 mod exit;
+#[cfg(test)]
+mod fuzz;
 mod log;
 #[cfg(test)]
 mod manual;

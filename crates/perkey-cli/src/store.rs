@@ -171,7 +171,7 @@ impl StoreArgs {
 }
 
 /// An address from endpoints as etcdctl takes them. One that asks for TLS gets it for all.
-fn with_endpoints(scheme: &str, endpoints: &str) -> String {
+pub(crate) fn with_endpoints(scheme: &str, endpoints: &str) -> String {
     let scheme = if endpoints.contains("https://") { "etcds" } else { scheme };
     let hosts = endpoints.split(',').map(|endpoint| {
         endpoint

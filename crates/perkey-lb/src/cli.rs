@@ -201,20 +201,10 @@ fn controllers_are_chosen_as_upstream_chooses_them() {
             (service || node || lifecycle).then_some(Controllers { service, node, lifecycle });
         assert_eq!(entries.join(",").parse().ok(), expected, "{entries:?}");
     }
-    for text in crate::mutations::mutations(&["*,-service", "cloud-node,route"]) {
-        if let Ok(controllers) = text.parse::<Controllers>() {
-            assert_eq!(controllers.to_string().parse(), Ok(controllers), "{text:?}");
-        }
-    }
 }
 
 #[test]
 fn listen_is_localhost_or_an_address() {
+    assert_eq!("0.0.0.0:80".parse(), Ok(Listen::Address(([0; 4], 80).into())));
     assert_eq!("localhost:80".parse(), Ok(Listen::Localhost(80)));
-    for text in crate::mutations::mutations(&["localhost:8080", "[::]:8080", "0.0.0.0:8080"]) {
-        match text.parse() {
-            Ok(Listen::Localhost(_)) => assert!(text.starts_with("localhost:"), "{text:?}"),
-            listen => assert_eq!(listen.ok(), text.parse().ok().map(Listen::Address), "{text:?}"),
-        }
-    }
 }

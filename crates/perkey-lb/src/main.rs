@@ -34,11 +34,11 @@ mod error;
 mod events;
 mod fence;
 mod file_limits;
+#[cfg(test)]
+mod fuzz;
 mod leader;
 mod manager;
 mod metrics;
-#[cfg(test)]
-mod mutations;
 mod nodes;
 mod ownership;
 mod planner;

@@ -56,7 +56,7 @@ impl Attempt {
     }
 
     /// A copy of a Service carries the intent of the original, which does not count. A damaged one does.
-    fn parse(annotation: &str, uid: &str) -> Option<Self> {
+    pub(crate) fn parse(annotation: &str, uid: &str) -> Option<Self> {
         let attempt = annotation.strip_prefix(uid)?.strip_prefix('/')?;
         Some(Self(u64::from_str_radix(attempt, 16).unwrap_or_default()))
     }
@@ -195,8 +195,5 @@ fn intent_counts_for_its_own_service_alone() {
     for attempt in (0..200).map(|_| Attempt(rng.u64(..) >> rng.u8(..64))) {
         assert_eq!(Attempt::parse(&attempt.annotation("a-1"), "a-1"), Some(attempt));
         assert_eq!(Attempt::parse(&attempt.annotation("a-12"), "a-1"), None);
-    }
-    for text in crate::mutations::mutations(&["a-1/00000000000000ff"]) {
-        assert_eq!(Attempt::parse(&text, "a-1").is_some(), text.starts_with("a-1/"), "{text:?}");
     }
 }

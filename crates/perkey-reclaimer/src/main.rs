@@ -11,6 +11,8 @@ mod daemon;
 mod driver;
 mod dry_run;
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod kubernetes;
 mod logging;
 #[cfg(test)]

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 pub(crate) type Annotations = BTreeMap<String, String>;
 
-const PREFIX: &str = "kube-peers.weave.works/";
-const LIST_KEY: &str = "kube-peers.weave.works/peers";
+pub(crate) const PREFIX: &str = "kube-peers.weave.works/";
+pub(crate) const LIST_KEY: &str = "kube-peers.weave.works/peers";
 
 /// The API server's limit on an object's annotations, keys and values together.
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
@@ -227,6 +227,7 @@ mod tests {
         {
             assert!(list(text).is_err(), "{text}");
         }
+        assert!(list(&"[".repeat(MAX_ANNOTATION_BYTES)).is_err());
     }
 
     #[test]
@@ -292,30 +293,6 @@ mod tests {
                 assert_eq!(stored["example.com/note"], B);
             }
         }
-    }
-
-    #[test]
-    fn any_text_is_refused_or_read_as_a_strict_decoder_reads_it() {
-        let clean =
-            r#"{"Peers":[{"PeerName":"a","NodeName":"n"},{"PeerName":"b","NodeName":"m"}]}"#;
-        let pieces = ["", "null", "{", "}", "[", "]", "\"", ",", ":", "1", "\\u00e9", "\\", " "];
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..20_000 {
-            let start = rng.usize(..clean.len());
-            let end = (start + rng.usize(..8)).min(clean.len());
-            let text = [&clean[..start], rng.choice(pieces).unwrap(), &clean[end..]].concat();
-            let Ok(entries) = list(&text) else { continue };
-            let value: Value = serde_json::from_str(&text).unwrap();
-            let entry = |entry: &Value| {
-                let text = |name| entry[name].as_str().unwrap_or_default();
-                Entry::new(text("PeerName"), text("NodeName"))
-            };
-            let expected = value["Peers"].as_array().into_iter().flatten().map(entry);
-            assert_eq!(entries, Vec::from_iter(expected), "{text}");
-            accepted += 1;
-        }
-        assert!(accepted > 1000, "{accepted}");
-        assert!(list(&"[".repeat(MAX_ANNOTATION_BYTES)).is_err());
     }
 
     #[test]

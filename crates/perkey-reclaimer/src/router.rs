@@ -31,7 +31,7 @@ pub(crate) struct Router {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Report {
+pub(crate) struct Report {
     router: Mesh,
     #[serde(rename = "IPAM")]
     ipam: Option<Ipam>,
@@ -68,6 +68,21 @@ struct Range {
     is_known_peer: bool,
 }
 
+impl From<Report> for RouterView {
+    fn from(Report { router, ipam }: Report) -> Self {
+        let ranges = ipam.map(|ipam| ipam.entries).unwrap_or_default();
+        let mut reached: Names =
+            router.peers.into_iter().flat_map(|peer| [peer.name, peer.nick_name]).collect();
+        reached.insert(router.name.clone());
+        reached.extend(
+            ranges.iter().filter(|range| range.is_known_peer).map(|range| range.peer.clone()),
+        );
+        let owners = (!ranges.is_empty())
+            .then(|| ranges.into_iter().map(|range| (range.peer, range.nickname)).collect());
+        Self { name: router.name, reached, owners }
+    }
+}
+
 impl Router {
     pub(crate) fn from_environment() -> Result<Self> {
         let setting = std::env::var_os("WEAVE_HTTP_ADDR").unwrap_or_default();
@@ -83,18 +98,8 @@ impl Router {
     }
 
     pub(crate) async fn view(&self) -> Result<RouterView> {
-        let Report { router, ipam } =
-            self.call(Method::GET, "/report", String::new(), body::json).await?;
-        let ranges = ipam.map(|ipam| ipam.entries).unwrap_or_default();
-        let mut reached: Names =
-            router.peers.into_iter().flat_map(|peer| [peer.name, peer.nick_name]).collect();
-        reached.insert(router.name.clone());
-        reached.extend(
-            ranges.iter().filter(|range| range.is_known_peer).map(|range| range.peer.clone()),
-        );
-        let owners = (!ranges.is_empty())
-            .then(|| ranges.into_iter().map(|range| (range.peer, range.nickname)).collect());
-        Ok(RouterView { name: router.name, reached, owners })
+        let report: Report = self.call(Method::GET, "/report", String::new(), body::json).await?;
+        Ok(report.into())
     }
 
     /// Gives `peer`'s addresses to the router, and returns how many it says that there were.
@@ -168,7 +173,7 @@ impl Router {
     }
 }
 
-fn parse_address(setting: &str) -> Option<(String, Uri)> {
+pub(crate) fn parse_address(setting: &str) -> Option<(String, Uri)> {
     let (host, port) = match setting.rsplit_once(':') {
         Some((host, port)) if !setting.ends_with(']') => (host, port),
         _ => (setting, ""),
@@ -222,20 +227,6 @@ mod tests {
         let head = head.join().unwrap();
         assert_eq!(head[0], format!("DELETE http://{}/peer/x HTTP/1.1", router.address));
         assert!(head.contains(&"proxy-authorization: Basic dTpw".to_owned()));
-    }
-
-    #[test]
-    fn any_address_is_refused_or_is_only_a_host_and_a_port() {
-        let pieces = ["a", "1", "6784", ".", ":", ":", "[", "]", "::1", "/", "@", "?", " ", "é"];
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..20_000 {
-            let setting: String = (0..rng.u8(..6)).map(|_| rng.choice(pieces).unwrap()).collect();
-            let Some((address, url)) = parse_address(&setting) else { continue };
-            assert_eq!(address, format!("{}:{}", url.host().unwrap(), url.port_u16().unwrap()));
-            assert_eq!((url.path(), url.query()), ("/", None), "{setting}");
-            accepted += 1;
-        }
-        assert!(accepted > 4000, "{accepted}");
     }
 
     #[test]

@@ -173,7 +173,7 @@ impl Messages {
     }
 }
 
-fn unframe(buffer: &mut BytesMut) -> Result<Option<Bytes>, Status> {
+pub(crate) fn unframe(buffer: &mut BytesMut) -> Result<Option<Bytes>, Status> {
     let Some(&[compressed, ref length @ ..]) = buffer.first_chunk::<PREFIX>() else {
         return Ok(None);
     };
@@ -207,20 +207,6 @@ mod tests {
                 received.extend(std::iter::from_fn(|| unframe(&mut buffer).unwrap()));
             }
             assert_eq!(received, sent);
-        }
-    }
-
-    #[test]
-    fn any_bytes_are_refused_or_framed_again_as_they_were() {
-        let clean = [frame(b"first"), frame(b""), frame(&[7; 300])].concat();
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..10_000 {
-            let wire = crate::wire::tests::damage(&mut rng, &clean);
-            let (mut buffer, mut again) = (BytesMut::from(&wire[..]), Vec::new());
-            while let Ok(Some(message)) = unframe(&mut buffer) {
-                again.extend_from_slice(&frame(&message));
-            }
-            assert_eq!([&again, &buffer[..]].concat(), wire);
         }
     }
 

@@ -9,6 +9,8 @@ mod collection;
 mod config;
 mod daemon;
 mod discovery;
+#[cfg(test)]
+mod fuzz;
 mod grpc;
 mod guest;
 mod listed;

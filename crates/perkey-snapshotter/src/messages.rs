@@ -43,7 +43,7 @@ pub(crate) enum Method {
 const SERVICE: &str = "/containerd.services.snapshots.v1.Snapshots/";
 
 /// In the order of the variants.
-const METHODS: [(Method, &str); 10] = [
+pub(crate) const METHODS: [(Method, &str); 10] = [
     (Method::Prepare, "Prepare"),
     (Method::View, "View"),
     (Method::Mounts, "Mounts"),
@@ -148,7 +148,7 @@ pub(crate) fn name_of_valid_info(info: &[u8]) -> Result<String, Malformed> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::tests::{UNKNOWN, damage, field};
+    use crate::wire::tests::{UNKNOWN, field};
 
     #[test]
     fn only_the_snapshotter_of_a_request_changes() {
@@ -170,21 +170,6 @@ mod tests {
         ] {
             assert_eq!(prepares_a_layer(&request), Ok(expected), "{request:?}");
         }
-    }
-
-    #[test]
-    fn any_info_is_refused_or_has_the_name_by_which_lists_are_merged() {
-        let label = field(6, [field(1, "a"), field(2, "b")].concat());
-        let clean = [&field(NAME, "a/1/k"), UNKNOWN, &field(4, b"\x08\x01"), &label].concat();
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..20_000 {
-            let info = damage(&mut rng, &clean);
-            if let Ok(name) = name_of_valid_info(&info) {
-                assert_eq!(text(&info, NAME), Ok(&*name));
-                accepted += 1;
-            }
-        }
-        assert!(accepted > 5000, "{accepted}");
     }
 
     #[test]

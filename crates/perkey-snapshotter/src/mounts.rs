@@ -56,7 +56,7 @@ pub(crate) async fn confine(reply: &[u8], unpacks: bool) -> Result<Vec<u8>, Refu
 }
 
 /// Also returns the sources that the host would use in spite of the mark.
-fn mark(reply: &[u8], unpacks: bool) -> Result<(Vec<u8>, Vec<PathBuf>), Refusal> {
+pub(crate) fn mark(reply: &[u8], unpacks: bool) -> Result<(Vec<u8>, Vec<PathBuf>), Refusal> {
     let (mut out, mut edited) = (Vec::with_capacity(reply.len() + 16), Vec::new());
     let (mut count, mut sources, mut acts_on_host) = (0, Vec::new(), None);
     let walked = wire::walk(reply, MOUNTS, |mount, whole| {
@@ -118,10 +118,9 @@ fn is_absent_from_host(source: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use perkey_testing::Scratch;
-    use prost::Message;
 
     use super::*;
-    use crate::wire::tests::{UNKNOWN, damage, field};
+    use crate::wire::tests::{UNKNOWN, field};
 
     fn reply(kind: &str, source: &str, option: &str) -> Vec<u8> {
         field(MOUNTS, [field(TYPE, kind), field(SOURCE, source), field(OPTIONS, option)].concat())
@@ -167,43 +166,5 @@ mod tests {
         }
         assert_eq!(confine(b"", true).await, Err(Refusal::Unpack));
         assert!(confine(&reply("overlay", present, "lowerdir=/bind"), true).await.is_ok());
-    }
-
-    #[derive(Message)]
-    struct Reply {
-        #[prost(message, repeated, tag = "1")]
-        mounts: Vec<Mount>,
-    }
-
-    #[derive(Message, PartialEq)]
-    struct Mount {
-        #[prost(string, tag = "1")]
-        kind: String,
-        #[prost(bytes, tag = "2")]
-        source: Vec<u8>,
-        #[prost(string, repeated, tag = "4")]
-        options: Vec<String>,
-    }
-
-    #[test]
-    fn any_reply_is_refused_or_has_every_mount_marked_and_every_bind_checked() {
-        let clean =
-            [&reply("bind", "/a", "rbind"), UNKNOWN, &reply("overlay", "/b", "ro")].concat();
-        let (mut rng, mut binds) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..20_000 {
-            let damaged = damage(&mut rng, &clean);
-            let Ok((marked, sources)) = mark(&damaged, false) else { continue };
-            // What prost refuses, containerd refuses too.
-            let Ok(Reply { mut mounts }) = Reply::decode(&damaged[..]) else { continue };
-            for mount in &mut mounts {
-                mount.kind.insert_str(0, "vm:");
-                if mount.options.iter().any(|option| option == "rbind") {
-                    assert!(sources.contains(&str::from_utf8(&mount.source).unwrap().into()));
-                    binds += 1;
-                }
-            }
-            assert_eq!(Reply::decode(&marked[..]).unwrap().mounts, mounts);
-        }
-        assert!(binds > 5000, "{binds}");
     }
 }

@@ -99,7 +99,7 @@ fn check_certificate_files() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn parse(body: &[u8]) -> anyhow::Result<Address> {
+pub(crate) fn parse(body: &[u8]) -> anyhow::Result<Address> {
     #[derive(Deserialize)]
     struct Reply {
         address: String,
@@ -147,20 +147,6 @@ mod tests {
                 }
             );
         }
-    }
-
-    #[test]
-    fn any_reply_is_refused_or_names_a_path() {
-        let clean = br#"{"address":"/a\u0001","snapshotter_port":"10000","labels":{"a":"b"}}"#;
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..10_000 {
-            let body = crate::wire::tests::damage(&mut rng, clean);
-            if let Ok(Address { socket, .. }) = parse(&body) {
-                assert!(!socket.is_empty() && !socket.contains('\0'));
-                accepted += 1;
-            }
-        }
-        assert!(accepted > 2500, "{accepted}");
     }
 
     #[test]

@@ -141,25 +141,6 @@ mod tests {
     }
 
     #[test]
-    fn any_request_is_refused_or_goes_to_the_namespace_of_its_key() {
-        let clean = request(&[(1, "demux"), (2, "vm-1/2/k"), (3, "vm-1/1/p")]);
-        let (mut rng, mut routed) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..2000 {
-            let request = wire::tests::damage(&mut rng, &clean);
-            for method in [Prepare, View, Mounts, Commit, Remove, Stat, Update, List, Usage] {
-                if let Ok(Route::To(namespace)) = route(method, None, &request)
-                    && method != Update
-                {
-                    let key = wire::text(&request, if method == Commit { 3 } else { 2 }).unwrap();
-                    assert!(key.starts_with(&format!("{namespace}/")), "{method:?} {key:?}");
-                    routed += 1;
-                }
-            }
-        }
-        assert!(routed > 3000, "{routed}");
-    }
-
-    #[test]
     fn without_a_header_the_keys_decide() {
         const REFUSED: Result<Route, Code> = Err(Code::FAILED_PRECONDITION);
         let check = |method, fields: &[(u32, &str)], expected| {

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{Mode, OFlags};
 use tokio::io::{
-    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf,
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
+    ReadBuf,
 };
 use tokio::net::UnixStream;
 use tokio::task::yield_now;
@@ -18,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::config::{Dialer, LONGEST_SOCKET_PATH};
 
 /// Firecracker's longest is 14 bytes.
-const LONGEST_LINE: usize = 64;
+pub(crate) const LONGEST_LINE: usize = 64;
 /// After this, a request is taken to be lost and is made again.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 
@@ -127,52 +128,29 @@ async fn connect(socket: &str) -> io::Result<UnixStream> {
 
 async fn handshake(mut stream: UnixStream, port: u32) -> Result<Stream> {
     stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
-    let (mut stream, mut line) = (BufReader::with_capacity(LONGEST_LINE, stream), Vec::new());
-    (&mut stream).take(LONGEST_LINE as u64).read_until(b'\n', &mut line).await?;
+    let mut socket = BufReader::with_capacity(LONGEST_LINE, stream);
+    read_ok_line(&mut socket).await?;
+    Ok(Stream { socket, read_this_turn: 0 })
+}
+
+pub(crate) async fn read_ok_line(stream: &mut (impl AsyncBufRead + Unpin)) -> Result<()> {
+    let mut line = Vec::new();
+    stream.take(LONGEST_LINE as u64).read_until(b'\n', &mut line).await?;
     ensure!(!line.is_empty(), "nothing listens on that port in the guest");
     ensure!(
         line.starts_with(b"OK ") && line.ends_with(b"\n"),
         "expected an OK line, got \"{}\"",
         line.escape_ascii()
     );
-    Ok(Stream { socket: stream, read_this_turn: 0 })
+    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::wire::tests::damage;
-
-    #[tokio::test]
-    async fn any_answer_in_any_pieces_is_refused_or_loses_only_its_ok_line() {
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..2000 {
-            let clean = format!("OK {}\nfirst\nframe", "1".repeat(rng.usize(..70)));
-            let (answer, size) = (damage(&mut rng, clean.as_bytes()), rng.usize(1..100));
-            let (host, mut guest) = UnixStream::pair().unwrap();
-            let write = async {
-                let mut request = [0; 10];
-                guest.read_exact(&mut request).await.unwrap();
-                assert_eq!(&request, b"CONNECT 7\n");
-                for piece in answer.chunks(size) {
-                    // The host may have hung up.
-                    guest.write_all(piece).await.ok();
-                    yield_now().await;
-                }
-                drop(guest);
-            };
-            let read = async {
-                let mut rest = Vec::new();
-                handshake(host, 7).await.ok()?.read_to_end(&mut rest).await.unwrap();
-                Some(rest)
-            };
-            let ((), rest) = tokio::join!(write, read);
-
-            let end = answer.iter().take(LONGEST_LINE).position(|&byte| byte == b'\n');
-            let expected = end.filter(|_| answer.starts_with(b"OK ")).map(|end| &answer[end + 1..]);
-            assert_eq!(rest.as_deref(), expected, "{}", answer.escape_ascii());
-            accepted += usize::from(rest.is_some());
-        }
-        assert!((500..1800).contains(&accepted), "{accepted}");
-    }
+#[tokio::test]
+async fn bytes_that_arrive_with_the_ok_line_are_kept() {
+    let (host, mut guest) = UnixStream::pair().unwrap();
+    guest.write_all(b"OK 1\nframe").await.unwrap();
+    let (mut request, mut rest) = ([0; 10], [0; 5]);
+    handshake(host, 7).await.unwrap().read_exact(&mut rest).await.unwrap();
+    guest.read_exact(&mut request).await.unwrap();
+    assert_eq!((&request, &rest), (b"CONNECT 7\n", b"frame"));
 }

@@ -139,7 +139,6 @@ pub(crate) fn put(number: u32, pieces: &[&[u8]], out: &mut Vec<u8>) {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use fastrand::Rng;
     use prost::Message;
 
     use super::*;
@@ -153,48 +152,10 @@ pub(crate) mod tests {
         out
     }
 
-    /// `clean` with up to three random changes: a byte replaced or inserted, or a stretch cut out
-    /// or repeated.
-    pub(crate) fn damage(rng: &mut Rng, clean: &[u8]) -> Vec<u8> {
-        let mut bytes = clean.to_vec();
-        for _ in 0..rng.u8(..4) {
-            let start = rng.usize(..=bytes.len());
-            let end = rng.usize(start..=bytes.len());
-            match rng.u8(..4) {
-                0 if start < end => bytes[start] = rng.u8(..),
-                1 => drop(bytes.drain(start..end)),
-                2 => bytes = [&bytes[..end], &bytes[start..]].concat(),
-                _ => bytes.insert(start, rng.u8(..)),
-            }
-        }
-        bytes
-    }
-
     #[derive(Message)]
     struct Sample {
         #[prost(string, repeated, tag = "2")]
         texts: Vec<String>,
-    }
-
-    #[test]
-    fn any_bytes_are_read_as_prost_reads_them() {
-        let longest_varint = b"\x48\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01";
-        let clean =
-            [&field(2, "é"), UNKNOWN, &field(2, ""), longest_varint, &field(1 << 28, "")].concat();
-        let (mut rng, mut accepted) = (Rng::with_seed(1), 0);
-        for _ in 0..20_000 {
-            let (message, mut texts) = (damage(&mut rng, &clean), Vec::new());
-            let ours = for_each_text(&message, 2, |text| texts.push(text.to_owned()));
-            let theirs = Sample::decode(&message[..]).map(|sample| sample.texts);
-            assert_eq!(ours.map(|()| texts), theirs.map_err(Malformed::from), "{message:?}");
-
-            let mut copy = Vec::new();
-            if retain(&message, 2, |_| true, &mut copy).is_ok() {
-                assert_eq!(copy, message);
-                accepted += 1;
-            }
-        }
-        assert!((5000..15_000).contains(&accepted), "{accepted}");
     }
 
     #[test]

@@ -243,22 +243,4 @@ mod tests {
         );
         assert_eq!((&*user.token, &*namespace), ("", "n"));
     }
-
-    #[test]
-    fn damaged_kubeconfig_is_an_error_that_keeps_the_token_to_itself() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let mut text = SAMPLE.to_owned();
-            for _ in 0..random.u8(1..4) {
-                let at = random.usize(..text.len());
-                text.replace_range(
-                    at..=at,
-                    random.choice(["", ":", "[", "}", "\n", "&a ", "*a", "\t", "'"]).unwrap(),
-                );
-            }
-            if let Err(error) = parse("/c".as_ref(), &text).and_then(|file| choose(vec![file])) {
-                assert!(!error.to_string().contains("hunter"), "{error}");
-            }
-        }
-    }
 }

@@ -4,6 +4,8 @@
 //! refuse kubeconfigs and certificates that kubectl takes. So only its typed calls are used, on this transport.
 
 mod credentials;
+#[cfg(test)]
+mod fuzz;
 mod kubeconfig;
 mod plugin;
 mod transport;

@@ -23,7 +23,7 @@ mod lasting;
 mod link;
 mod outcome;
 mod processes;
-mod program_name;
+pub(crate) mod program_name;
 mod shutdown;
 mod signals;
 mod spawn;

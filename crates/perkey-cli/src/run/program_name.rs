@@ -46,7 +46,7 @@ const MAX_COMMANDS: usize = 16;
 const MAX_NAMED: usize = 3;
 
 /// `nice ./backup.sh` is `backup.sh`, and `sh -c 'pg_dump | xz'` is `sh:pg_dump,xz`.
-pub(super) fn of(command: &[impl AsRef<OsStr>]) -> String {
+pub(crate) fn of(command: &[impl AsRef<OsStr>]) -> String {
     let Some((first, arguments)) = command.split_first() else { return String::new() };
     let name = file_name(first.as_ref());
     let inner = if LAUNCHERS.contains(&&*name) {

@@ -1,7 +1,6 @@
 use serde_json::json;
 
 use super::*;
-use crate::mutations::mutations;
 
 const SUBNET: &str = "aaaaaaaa-0000-4000-8000-000000000001";
 
@@ -105,32 +104,4 @@ fn udp_monitor_follows_the_annotations_that_are_set() {
     assert_eq!(udp("zone", ""), "udp-connect 3 2");
     assert_eq!(udp("health-monitor-delay-s", "1"), "udp-connect 1 1");
     assert_eq!(udp("health-monitor-type", "ping"), "ping 2 1");
-}
-
-#[test]
-fn any_value_is_read_or_refused_under_its_own_name() {
-    let vips = json!([{ "subnet": SUBNET, "address": "10.0.0.1" }]).to_string();
-    for (suffix, sample) in [
-        ("uuid", SUBNET),
-        ("vip-addresses", &vips),
-        ("floating-ips", r#"["192.0.2.1/32", "2001:db8::"]"#),
-        ("listener-allowed-cidrs", r#"["10.0.0.0/8"]"#),
-        ("listener-allowed-subnets", &json!([SUBNET]).to_string()),
-        ("node-selector", "a=b,c in (d, e),!f,g>1"),
-        ("health-monitor-delay-s", "12"),
-        ("health-monitor-http", r#"{"url_path": "/", "expected_codes": ["200"]}"#),
-    ] {
-        for value in mutations(&[sample]) {
-            match parse(suffix, &value) {
-                Err(error) => assert_eq!(error.suffix, suffix, "{value:?}"),
-                Ok(settings) => {
-                    assert!(settings.monitor.delay_s > 0, "{value:?}");
-                    // An empty list admits everyone, so no list with an entry may be read as one.
-                    if settings.allowed_cidrs.is_some_and(|cidrs| cidrs.is_empty()) {
-                        assert!(!value.contains('"'), "{value:?}");
-                    }
-                }
-            }
-        }
-    }
 }

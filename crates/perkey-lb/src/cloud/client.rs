@@ -88,7 +88,7 @@ fn variable(name: &str) -> anyhow::Result<Option<String>> {
     }
 }
 
-fn root_url(text: &str) -> anyhow::Result<Url> {
+pub(super) fn root_url(text: &str) -> anyhow::Result<Url> {
     let url = Url::parse(text)?;
     ensure!(matches!(url.scheme(), "http" | "https"), "it must start with https:// or http://");
     ensure!(
@@ -104,7 +104,7 @@ fn root_url(text: &str) -> anyhow::Result<Url> {
 }
 
 /// Takes a null field for one that is left out.
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
     fn drop_nulls(value: &mut Value) {
         match value {
             Value::Array(items) => items.iter_mut().for_each(drop_nulls),

@@ -1,6 +1,8 @@
 //! cloudscale.ch's REST API.
 
 mod client;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod listing;
 mod members;
 mod model;

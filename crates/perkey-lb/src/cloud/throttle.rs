@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 /// One stray reply must not stop the controller for days.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 /// When requests may be sent again.
 #[derive(Default)]
@@ -40,7 +40,6 @@ pub(super) fn retry_after(text: &str, now: Timestamp) -> Option<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mutations::mutations;
 
     #[test]
     fn retry_after_is_seconds_or_a_date_and_at_most_an_hour() {
@@ -53,9 +52,6 @@ mod tests {
                 (now + jiff::SignedDuration::from_secs(seconds)).strftime("%a, %d %b %Y %T GMT");
             assert_eq!(retry_after(&date.to_string(), now), Some(expected));
             assert_eq!(retry_after(&seconds.to_string(), now), (seconds >= 0).then_some(expected));
-        }
-        for text in mutations(&["30", "99999999999999999999999", "Tue, 01 Jan 2030 00:00:30 GMT"]) {
-            assert!(retry_after(&text, now).is_none_or(|pause| pause <= LONGEST_PAUSE), "{text:?}");
         }
     }
 }

@@ -9,10 +9,10 @@ use crate::cloud::Server;
 use crate::servers::status_addresses;
 
 /// What the kubelet was given as `--node-ip`.
-pub(super) const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
+pub(crate) const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum BadProvidedIp {
+pub(crate) enum BadProvidedIp {
     #[error(
         "annotation {PROVIDED_IP} is {0:?}, and not one address or one of each family; correct the kubelet's --node-ip"
     )]
@@ -23,7 +23,7 @@ pub(super) enum BadProvidedIp {
     NotOnServer(IpAddr),
 }
 
-pub(super) fn provided(node: &Node) -> Result<Vec<IpAddr>, BadProvidedIp> {
+pub(crate) fn provided(node: &Node) -> Result<Vec<IpAddr>, BadProvidedIp> {
     let Some(text) = node.annotations().get(PROVIDED_IP) else { return Ok(Vec::new()) };
     let parse = |part: &str| part.trim().parse::<IpAddr>().ok().map(|ip| ip.to_canonical());
     let addresses: Option<Vec<_>> = text.split(',').map(parse).collect();

@@ -2,7 +2,7 @@
 //!
 //! The work goes in rounds and not Node by Node, so that one list of servers does for all Nodes.
 
-mod addresses;
+pub(crate) mod addresses;
 mod decide;
 #[cfg(test)]
 mod tests;

@@ -106,22 +106,6 @@ fn provided_addresses_go_first_and_displace_their_type() {
 }
 
 #[test]
-fn any_provided_ip_is_one_address_of_a_family_or_refused() {
-    for text in crate::mutations::mutations(&["10.0.0.1", "fd00::1,10.0.0.1"]) {
-        match provided(&providing(joining("a"), &text)) {
-            Ok(ips) => {
-                assert_eq!(ips.len(), text.split(',').count(), "{text:?}");
-                assert!(
-                    ips.len() == 1 || (ips.len() == 2 && ips[0].is_ipv4() != ips[1].is_ipv4()),
-                    "{text:?}"
-                );
-            }
-            Err(error) => assert_eq!(error, BadProvidedIp::Malformed(text)),
-        }
-    }
-}
-
-#[test]
 fn new_node_finds_a_server_with_a_like_name_unless_that_is_ambiguous() {
     let found = |node, names: &[&str]| {
         let servers = Vec::from_iter((1..).zip(names).map(|(n, name)| server(n, name)));

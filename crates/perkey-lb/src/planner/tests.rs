@@ -447,9 +447,9 @@ fn released_addresses_are_read_back_from_their_tag() {
     let mut rng = fastrand::Rng::with_seed(1);
     let me = Identity::default();
     let mut balancer = Balancer { tags: desired::tags("us", ""), ..Balancer::default() };
-    for damaged in crate::mutations::mutations(&["192.0.2.1,2001:db8::"]) {
-        balancer.tags.insert(RELEASED_TAG.into(), damaged.clone());
-        assert!(balancer.released_ips().len() <= damaged.split(',').count());
+    for round in 0..100 {
+        let before = ["", "192.0.2.1,2001:db8::", "192.0.2.1,,damaged"][round % 3];
+        balancer.tags.insert(RELEASED_TAG.into(), before.into());
         let address = |n| {
             if n == 0 {
                 IpAddr::from(rng.u128(..).to_be_bytes())
@@ -457,7 +457,7 @@ fn released_addresses_are_read_back_from_their_tag() {
                 rng.u32(..).to_be_bytes().into()
             }
         };
-        let released: BTreeSet<_> = (0..damaged.len() % 4).map(address).collect();
+        let released: BTreeSet<_> = (0..round % 4).map(address).collect();
         for step in plan_balancer(&me, "us", &balancer, &released) {
             let Step::Patch { body, .. } = step else { panic!("{step}") };
             balancer.tags = serde_json::from_value(body["tags"].clone()).unwrap();

@@ -71,7 +71,7 @@ impl Config {
         Self::parse(text.context("it is not UTF-8 text; save it as UTF-8")?, warnings)
     }
 
-    fn parse(file: &str, warnings: &mut Vec<String>) -> Result<Self> {
+    pub(crate) fn parse(file: &str, warnings: &mut Vec<String>) -> Result<Self> {
         let mut reader = Reader { keys: Keys::parse(file)?, warnings };
         let (network, address) = reader.listener()?;
         let kind = reader.keys.take("snapshotter.proxy.address.resolver.type", resolver_type)?;

@@ -153,21 +153,3 @@ fn any_sum_of_go_parts_is_read_exactly() {
         assert_eq!(read, Duration::from_nanos(nanoseconds), "{written}");
     }
 }
-
-#[test]
-fn any_file_is_refused_or_gives_usable_settings() {
-    let clean = include_bytes!("../../../../deploy/snapshotter/config.toml");
-    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-    for _ in 0..2000 {
-        let file = crate::wire::tests::damage(&mut rng, clean);
-        let Ok(config) = Config::parse(&String::from_utf8_lossy(&file), &mut Vec::new()) else {
-            continue;
-        };
-        let limits =
-            [config.dialer.timeout, config.call_timeout, config.lock_timeout, config.gc_timeout];
-        assert!(!limits.contains(&Duration::ZERO) && config.resolver.has_host(), "{config}");
-        assert!(config.metrics.is_none_or(|metrics| !metrics.ports.is_empty()));
-        accepted += 1;
-    }
-    assert!((500..1500).contains(&accepted), "{accepted}");
-}

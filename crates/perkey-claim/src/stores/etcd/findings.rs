@@ -93,7 +93,7 @@ fn judge(members: &[MemberStatusReply]) -> Vec<Finding> {
 }
 
 /// Whether a deposed leader of this version revokes leases: <https://github.com/etcd-io/etcd/issues/15247>.
-fn has_lease_fault(version: &str) -> bool {
+pub(super) fn has_lease_fault(version: &str) -> bool {
     let mut numbers = version.split(['.', '-', '+']).map(|number| number.parse::<u32>().ok());
     match std::array::from_fn(|_| numbers.next().flatten()) {
         [Some(3), Some(5), Some(patch)] => patch < 13,

@@ -8,6 +8,8 @@ mod address;
 mod client;
 mod connection;
 mod findings;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod layout;
 mod messages;
 mod watch;

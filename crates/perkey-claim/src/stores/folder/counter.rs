@@ -17,7 +17,7 @@ use crate::{Error, Token};
 const SIZE: usize = 128;
 
 #[derive(Serialize, Deserialize)]
-struct Counter {
+pub(super) struct Counter {
     last: Token,
 }
 

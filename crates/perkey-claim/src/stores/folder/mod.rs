@@ -9,6 +9,8 @@ mod cell;
 mod counter;
 mod doorbell;
 mod findings;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod hold;
 mod key_file;
 mod lasting;

@@ -66,7 +66,7 @@ pub(super) fn read(
 }
 
 /// The key, and the part of the file that counts.
-fn decode_history(bytes: &[u8]) -> Result<(String, &[u8]), Unreadable> {
+pub(super) fn decode_history(bytes: &[u8]) -> Result<(String, &[u8]), Unreadable> {
     let decode = |line| format::decode::<History>(line).map(|history| (history.key, line));
     let first_end = bytes.iter().position(|byte| *byte == b'\n').unwrap_or(bytes.len());
     let (first, second) = bytes.split_at(first_end);

@@ -7,6 +7,8 @@
 mod actions;
 mod api;
 mod findings;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod key_state;
 mod lease;
 mod side_objects;

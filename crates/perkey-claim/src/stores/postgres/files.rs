@@ -37,7 +37,7 @@ pub(super) fn password(settings: &Settings, host: &Host) -> Result<Vec<u8>, Stri
 }
 
 /// Lines are `host:port:database:user:password`. A lone `*` matches anything, and a backslash escapes.
-fn find_password(text: &[u8], wanted: [&str; 4]) -> Option<Vec<u8>> {
+pub(super) fn find_password(text: &[u8], wanted: [&str; 4]) -> Option<Vec<u8>> {
     let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.starts_with(b"#"));
     lines.into_iter().find_map(|line| {
         let mut rest = line.strip_suffix(b"\r").unwrap_or(line);
@@ -94,7 +94,7 @@ pub(super) fn service(
 }
 
 /// The error is the number of a faulty line.
-fn find_service(text: &str, name: &str) -> Result<Option<Parameters>, usize> {
+pub(super) fn find_service(text: &str, name: &str) -> Result<Option<Parameters>, usize> {
     let mut lines = (1..).zip(text.lines().map(str::trim));
     let heading = format!("[{name}]");
     if !lines.any(|(_, line)| line.starts_with(&heading)) {

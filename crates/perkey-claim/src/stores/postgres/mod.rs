@@ -10,6 +10,8 @@ mod connection;
 mod errors;
 mod files;
 mod findings;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod rows;
 mod settings;
 mod sql;

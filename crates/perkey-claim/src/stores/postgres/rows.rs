@@ -48,7 +48,7 @@ impl From<Column> for usize {
 
 /// A row's values as text. A null, and a column that is not there, are `None`.
 #[derive(Debug, Clone)]
-pub(super) struct Row(Vec<Option<String>>);
+pub(super) struct Row(pub(super) Vec<Option<String>>);
 
 impl From<SimpleQueryRow> for Row {
     fn from(row: SimpleQueryRow) -> Self {
@@ -175,32 +175,4 @@ pub(super) fn page(rows: &[Row], place: Place<'_>) -> Reply {
     let last = rows.last().filter(|last| last.is_true(Column::More));
     let next = last.and_then(|last| Some([&*last.bytes(Column::Key)?, &[0]].concat()));
     Reply::Page { parts: keys.map(part).collect(), next }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::super::seeded;
-    use super::*;
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn any_rows_give_a_whole_view_or_an_error(
-            rows in prop::collection::vec(prop::collection::vec(
-                prop::option::weighted(0.95, "[1-9]{2}|[1-9]{2}|[1-9]{16}|[1-9]{2}|-?[0-9]{1,25}|[tf'é]"),
-                12..16,
-            ), 0..3),
-        ) {
-            let rows: Vec<_> = rows.into_iter().map(Row).collect();
-            page(&rows, &str::to_owned);
-            if let Ok(Reply::Applied(view)) = key_reply(&Key::new("k").unwrap(), &rows, &str::to_owned) {
-                let entries = view.entries.iter().filter(|entry| !entry.is_failover());
-                prop_assert_eq!(entries.count(), rows.len() - 1);
-                prop_assert!(view.entries.iter().all(|entry| entry.ttl() <= Some(MAX_TTL)));
-            }
-        }
-    }
 }

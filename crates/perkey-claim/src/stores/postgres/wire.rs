@@ -35,7 +35,7 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    fn feed(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn feed(&mut self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             let in_header = self.head.len() < 5;
             let wanted = if in_header { 5 - self.head.len() } else { self.left };

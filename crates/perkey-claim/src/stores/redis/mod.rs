@@ -7,6 +7,8 @@ mod address;
 mod connection;
 mod failure;
 mod findings;
+#[cfg(test)]
+pub(crate) mod fuzz;
 mod layout;
 mod script;
 mod watches;
