@@ -116,9 +116,12 @@ pub fn client_config(trust: &Trust, identity: Option<(&Pem, &Pem)>) -> Result<Cl
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::new(error.to_string()))?;
     let builder = match trust {
-        Trust::System => builder.with_platform_verifier().map_err(|error| {
-            Error::new(format!("cannot load the system's CA certificates: {error}"))
-        })?,
+        Trust::System => {
+            file::check_system_certificates()?;
+            builder.with_platform_verifier().map_err(|error| {
+                Error::new(format!("cannot load the system's CA certificates: {error}"))
+            })?
+        }
         Trust::Authorities(pem) => {
             let mut roots = RootCertStore::empty();
             if roots.add_parsable_certificates(pem.certificates()?).0 == 0 {

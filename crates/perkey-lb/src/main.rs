@@ -33,7 +33,6 @@ mod endpoints;
 mod error;
 mod events;
 mod fence;
-mod file_limits;
 #[cfg(test)]
 mod fuzz;
 mod leader;
@@ -80,7 +79,7 @@ fn start_logging() -> anyhow::Result<()> {
 
 async fn run(command: Command) -> anyhow::Result<ExitCode> {
     start_logging()?;
-    file_limits::check_trusted_certificates()?;
+    perkey_access::file::check_system_certificates()?;
     perkey_program::prepare_tls();
     match command {
         Command::Run(options) => manager::run(options).await.map(|()| ExitCode::SUCCESS),

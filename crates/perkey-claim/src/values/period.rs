@@ -78,7 +78,13 @@ fn aligned(
 }
 
 fn local_zone() -> Result<TimeZone, Error> {
-    match (TimeZone::try_system(), std::env::var_os("TZ")) {
+    let name = std::env::var_os("TZ");
+    if let Some(name) = name.as_ref().filter(|name| name.to_str().is_some_and(is_oversized_file)) {
+        return Err(Error::invalid(format!(
+            "TZ={name:?} is not a regular file of at most 1 MiB; give a time zone's name or file"
+        )));
+    }
+    match (TimeZone::try_system(), name) {
         (Ok(zone), _) => Ok(zone),
         // A container without /etc/localtime runs on UTC, and so does its cron.
         (Err(_), None) => Ok(TimeZone::UTC),
@@ -87,6 +93,12 @@ fn local_zone() -> Result<TimeZone, Error> {
             "the time zone TZ={name:?} is not known; correct it or install the tzdata package"
         ))),
     }
+}
+
+/// jiff reads the file that `TZ` names to its end. A zone's has a few KiB.
+fn is_oversized_file(name: &str) -> bool {
+    let file = std::fs::metadata(name.strip_prefix(':').unwrap_or(name));
+    file.is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 1 << 20))
 }
 
 /// Whether this value of `TZ`, for which there is no zone data, is known to mean UTC.

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use clap::builder::styling::Style;
+use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use perkey_claim::{Holder, KeyStatus, Run, RunStatus, Success, Token};
 
@@ -16,7 +17,12 @@ pub(super) struct LocalTime {
 
 impl LocalTime {
     pub(super) fn new() -> Self {
-        Self { now: Zoned::now() }
+        // jiff reads the file that `TZ` names to its end. One that cannot be a zone means UTC, like an unknown name.
+        let name = std::env::var("TZ").unwrap_or_default();
+        let is_oversized = std::fs::metadata(name.strip_prefix(':').unwrap_or(&name))
+            .is_ok_and(|file| !file.is_dir() && (!file.is_file() || file.len() > 1 << 20));
+        let zone = if is_oversized { TimeZone::UTC } else { TimeZone::system() };
+        Self { now: Timestamp::now().to_zoned(zone) }
     }
 
     /// With as much of the date as tells it from today.

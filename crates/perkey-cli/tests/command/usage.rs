@@ -143,3 +143,20 @@ fn help_has_examples_and_completions_load() {
     let loaded = sandbox.run("$RUN '. <(perkey completions bash); complete -p perkey'");
     assert!(loaded.is(0, "").stdout.contains("_perkey"));
 }
+
+#[test]
+fn huge_file_in_a_variable_is_refused_unread() {
+    let sandbox = Sandbox::new();
+    let huge = sandbox.path("huge");
+    std::fs::File::create(&huge).unwrap().set_len(17 << 20).unwrap();
+    let huge = huge.display();
+    sandbox.run(&format!("env TZ=:{huge} perkey run --once-per day k -- true")).is(2, "1 MiB");
+
+    let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = server.local_addr().unwrap();
+    let postgres = format!("postgres://u@{address}?sslrootcert=system&sslnegotiation=direct");
+    for store in [format!("etcds://{address}"), format!("rediss://{address}"), postgres] {
+        let ended = sandbox.run(&format!("env SSL_CERT_FILE={huge} perkey ls --store '{store}'"));
+        ended.is(69, "over 16 MiB");
+    }
+}

@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use super::addresses::{BadProvidedIp, PROVIDED_IP, provided};
+use super::addresses::PROVIDED_IP;
 use super::decide::{INSTANCE_TYPE, ZONE};
 use super::*;
 use crate::cli::Controllers;

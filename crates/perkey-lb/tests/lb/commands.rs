@@ -153,7 +153,7 @@ fn file_over_the_limit_is_refused_unread() {
     let command = || replica::command(cloud.url());
     refuses(command().env("KUBECONFIG", &huge), "huge is over 16 MiB");
     refuses(command().env("KUBECONFIG", "/dev/zero"), "over 16 MiB");
-    refuses(command().env("SSL_CERT_FILE", &huge), "huge\" is larger than the limit of 16 MiB");
+    refuses(command().env("SSL_CERT_FILE", &huge), "huge is over 16 MiB");
     refuses(command().env("SSL_CERT_FILE", "/dev/zero"), "not a regular file");
     refuses(command().env("SSL_CERT_DIR", huge.parent().unwrap()), "16 MiB");
     for (entry, field) in [

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use perkey_access::file::read_text;
+use perkey_access::file::{check_system_certificates, read_text};
 use perkey_access::tls::{Pem, identify, provider};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -35,6 +35,7 @@ pub(super) fn configure(settings: &Settings) -> Result<ClientConfig, Box<dyn std
     };
     match &settings.roots {
         None => {
+            check_system_certificates()?;
             let system = rustls_platform_verifier::Verifier::new(provider.clone());
             let system =
                 system.map_err(|e| format!("cannot load the system's CA certificates: {e}"))?;
