@@ -32,16 +32,16 @@ pub(crate) struct Outcome {
 }
 
 impl Driver {
-    /// Makes one pass. A Node for which `is_presumed` holds is taken to exist; the API server is
+    /// Makes one pass. A Node for which `is_assumed_to_exist` holds is taken to exist; the API server is
     /// asked about the rest.
     pub(crate) async fn pass(
         &self,
         may_register: bool,
-        is_presumed: impl Fn(&str) -> bool,
+        is_assumed_to_exist: impl Fn(&str) -> bool,
     ) -> Result<Outcome> {
         let mut pass = Pass::new(self.me.clone(), may_register);
         let mut pauses = AFTER_CONFLICT.build();
-        let mut snapshot = None;
+        let mut config_map = None;
         let mut read_at = Instant::now();
         let mut entries = Vec::new();
         let mut failure = None;
@@ -49,14 +49,14 @@ impl Driver {
             let reply = match pass.request() {
                 Request::Read => {
                     read_at = Instant::now();
-                    let list = snapshot.insert(self.api.read_or_create().await?).list()?;
+                    let list = config_map.insert(self.api.read_or_create().await?).list()?;
                     entries.clone_from(&list.entries);
                     Reply::PeerList(list)
                 }
                 Request::Write(list) => {
                     if self
                         .api
-                        .write(snapshot.take().expect("a read precedes each write"), list)
+                        .write(config_map.take().expect("a read precedes each write"), list)
                         .await?
                     {
                         Reply::Written
@@ -72,7 +72,7 @@ impl Driver {
                     }
                 }
                 Request::FindMissing(list) => {
-                    Reply::Missing(self.missing_nodes(list, &is_presumed).await?)
+                    Reply::Missing(self.missing_nodes(list, &is_assumed_to_exist).await?)
                 }
                 Request::AskRouter => Reply::Router(self.router.view().await?),
                 Request::TakeOver(peer) => {
@@ -92,7 +92,7 @@ impl Driver {
                             "{peer} stays claimed until this peer can finish with it"
                         )));
                     }
-                    log_undone(plan);
+                    log_remaining(plan);
                     return Ok(Outcome { plan: plan.clone(), entries });
                 }
             };
@@ -105,12 +105,12 @@ impl Driver {
     pub(crate) async fn missing_nodes(
         &self,
         list: &PeerList,
-        is_presumed: impl Fn(&str) -> bool,
+        is_assumed_to_exist: impl Fn(&str) -> bool,
     ) -> Result<Names> {
         let nodes = list.entries.iter().map(|entry| &entry.node);
         self.api
             .missing_nodes(
-                nodes.filter(|node| !is_presumed(node)).cloned().collect(),
+                nodes.filter(|node| !is_assumed_to_exist(node)).cloned().collect(),
                 list.entries.len(),
             )
             .await
@@ -146,7 +146,7 @@ impl Driver {
     }
 }
 
-fn log_undone(plan: &Plan) {
+fn log_remaining(plan: &Plan) {
     match &plan.obstacle {
         Some(obstacle @ Obstacle::NoRing) => info!("claiming nothing: {obstacle}"),
         Some(obstacle) => warn!("claiming nothing: {obstacle}"),

@@ -12,7 +12,7 @@ use crate::protocol::Plan;
 pub(crate) async fn table(driver: &Driver) -> Result<String> {
     let me = &driver.me;
     let stored = match driver.api.read().await? {
-        Some(snapshot) => snapshot.list()?,
+        Some(config_map) => config_map.list()?,
         None => PeerList::decode(&Annotations::new())?,
     };
     let mut list = stored.clone();
@@ -28,10 +28,10 @@ pub(crate) async fn table(driver: &Driver) -> Result<String> {
     let action = |peer: &str| match (plan.dead.get(peer), &plan.obstacle) {
         _ if peer == me.peer && registers => "register".to_owned(),
         (Some(verdict), None) => verdict.to_string(),
-        (None, None) if plan.void.contains(peer) => "drop the claim".to_owned(),
+        (None, None) if plan.stale_claims.contains(peer) => "drop the claim".to_owned(),
         (None, _) if peer == me.peer => "keep: this peer".to_owned(),
         (Some(_), Some(obstacle)) => format!("wait: {obstacle}"),
-        (None, Some(obstacle)) if plan.void.contains(peer) => format!("wait: {obstacle}"),
+        (None, Some(obstacle)) if plan.stale_claims.contains(peer) => format!("wait: {obstacle}"),
         (None, _) => "keep: its Node exists".to_owned(),
     };
     let listed = list.entries.iter().map(|entry| (&*entry.peer, &*entry.node));

@@ -101,7 +101,7 @@ fn node(bytes: &[u8]) -> Option<()> {
     let node: Node = serde_json::from_slice(bytes).ok()?;
     let object: Value = serde_json::from_slice(bytes).ok()?;
     assert!(object["metadata"]["name"].as_str().is_none_or(|name| name == node.name));
-    node.reach.address().map(drop)
+    node.ip.address().map(drop)
 }
 
 /// NUL ends each word. A dry run is never combined with a mode that writes.

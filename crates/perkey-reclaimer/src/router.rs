@@ -19,7 +19,7 @@ use crate::peer_list::is_claimable;
 use crate::protocol::{Names, RouterView};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// No takeover is sent on the strength of an older check.
+/// A takeover is sent only this soon after the check that the peer is dead.
 const MAX_CHECK_AGE: Duration = Duration::from_secs(15);
 
 pub(crate) struct Router {

@@ -1,13 +1,13 @@
-//! What the watch has shown of the Nodes. It may lag, so it can excuse a peer but never condemn
-//! one.
+//! What the watch has shown of the Nodes. It may lag, so it can show that a peer is alive, but never
+//! that one is dead.
 
 use std::collections::BTreeMap;
 
-use crate::kubernetes::{Change, Node, Reach};
+use crate::kubernetes::{Change, Node, NodeIp};
 
 #[derive(Debug)]
 pub(super) struct Cluster {
-    nodes: BTreeMap<String, Reach>,
+    nodes: BTreeMap<String, NodeIp>,
     my_node: String,
     /// The UID that my Node had when it was first seen. Absent until then.
     my_uid: Option<String>,
@@ -25,24 +25,24 @@ impl Cluster {
     }
 
     /// In the order of the Nodes' names.
-    pub(super) fn reaches(&self) -> impl Iterator<Item = Reach> {
+    pub(super) fn ips(&self) -> impl Iterator<Item = NodeIp> {
         self.nodes.values().copied()
     }
 
     /// Whether my Node has existed ever since it was first seen, so that nobody can have taken this
     /// peer for dead. Absent if it has never been seen.
-    pub(super) fn my_node_lasts(&self) -> Option<bool> {
+    pub(super) fn my_node_was_never_deleted(&self) -> Option<bool> {
         self.my_uid.is_some().then(|| self.same_uid && self.has(&self.my_node))
     }
 
     /// Returns the name of a deleted Node.
     pub(super) fn apply(&mut self, change: Change) -> Option<String> {
         match change {
-            Change::Present(Node { name, uid, reach }) => {
+            Change::Present(Node { name, uid, ip }) => {
                 if name == self.my_node {
                     self.same_uid = *self.my_uid.get_or_insert_with(|| uid.clone()) == uid;
                 }
-                self.nodes.insert(name, reach);
+                self.nodes.insert(name, ip);
                 None
             }
             Change::Deleted(name) => {
@@ -67,15 +67,15 @@ mod tests {
     use super::*;
 
     fn node(name: &str, uid: &str) -> Node {
-        Node { name: name.to_owned(), uid: uid.to_owned(), reach: Reach::Unknown }
+        Node { name: name.to_owned(), uid: uid.to_owned(), ip: NodeIp::Unknown }
     }
 
     #[test]
     fn new_list_shows_what_the_watch_missed() {
         let mut cluster = Cluster::new("mine".to_owned());
         assert!(cluster.replace(vec![node("mine", "1"), node("other", "2")]).is_empty());
-        assert_eq!(cluster.my_node_lasts(), Some(true));
+        assert_eq!(cluster.my_node_was_never_deleted(), Some(true));
         assert_eq!(cluster.replace(vec![node("mine", "3")]), ["other"]);
-        assert_eq!(cluster.my_node_lasts(), Some(false));
+        assert_eq!(cluster.my_node_was_never_deleted(), Some(false));
     }
 }

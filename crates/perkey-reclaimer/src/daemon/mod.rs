@@ -134,7 +134,7 @@ impl Daemon {
     }
 
     async fn send_targets(&self) -> Result<()> {
-        let targets = peer_addresses(self.cluster.borrow().reaches())?;
+        let targets = peer_addresses(self.cluster.borrow().ips())?;
         self.driver.router.set_targets(&targets).await
     }
 }

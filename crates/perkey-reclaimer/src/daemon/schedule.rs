@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The second daemon's wait. It is longer than `SPACING` and a pass together.
+/// How long the second daemon waits. The first needs less, even if `SPACING` delays its pass.
 const STEP: Duration = Duration::from_secs(2);
 /// Deletions come in bursts, so a pass waits for this much quiet, but no longer than `MAX_SETTLE`.
 pub(super) const SETTLE: Duration = Duration::from_millis(50);
@@ -30,12 +30,12 @@ pub(super) struct Schedule {
     /// When to make a pass if nothing is deleted.
     timer: Instant,
     /// The earliest time for a pass that a deletion prompts.
-    gate: Instant,
+    not_before: Instant,
 }
 
 impl Schedule {
     pub(super) fn new(interval: Duration, now: Instant) -> Self {
-        Self { interval, rank: 0, deleted: BTreeMap::new(), timer: now, gate: now }
+        Self { interval, rank: 0, deleted: BTreeMap::new(), timer: now, not_before: now }
     }
 
     fn steps(&self) -> f64 {
@@ -60,7 +60,7 @@ impl Schedule {
             return self.timer;
         };
         let settled = (last + SETTLE).min(first + MAX_SETTLE);
-        (settled + self.turn()).max(self.gate).min(self.timer)
+        (settled + self.turn()).max(self.not_before).min(self.timer)
     }
 
     /// Whether a pass that started at `start` leaves the deletion of `node` to the daemons ahead.
@@ -69,28 +69,28 @@ impl Schedule {
     }
 
     /// Records a pass that started at `start`. `is_listed` says whether it may have left a peer on
-    /// some Node listed. `chance`, from 0 to 1, keeps the timers of daemons apart.
-    pub(super) fn passed(
+    /// some Node listed. `jitter`, from 0 to 1, keeps the timers of daemons apart.
+    pub(super) fn record_pass(
         &mut self,
         start: Instant,
         now: Instant,
         is_listed: impl Fn(&str) -> bool,
-        chance: f64,
+        jitter: f64,
     ) {
         let turn = self.turn();
         let before = self.deleted.len();
         self.deleted
             .retain(|node, &mut seen| seen > start || (seen + turn > start && is_listed(node)));
         if self.deleted.len() < before {
-            let saved_up = start.checked_sub(SPACING * (BURST - 1)).unwrap_or(start);
-            self.gate = self.gate.max(saved_up) + SPACING;
-            self.gate = self.gate.min(start + SPACING);
+            // A rate limit of one pass per `SPACING`, with up to `BURST` saved while idle.
+            let burst_start = start.checked_sub(SPACING * (BURST - 1)).unwrap_or(start);
+            self.not_before = self.not_before.max(burst_start) + SPACING;
+            self.not_before = self.not_before.min(start + SPACING);
         }
-        self.timer = now + self.interval.mul_f64((1.0 + self.steps()) * (1.0 - chance / 10.0));
+        self.timer = now + self.interval.mul_f64((1.0 + self.steps()) * (1.0 - jitter / 10.0));
     }
 
-    /// Makes a pass in this daemon's turn after `when`, for a reason that the other daemons may
-    /// have as well.
+    /// Schedules a pass after `when`. Other daemons may be retrying too, so it waits for its turn.
     pub(super) fn retry_after(&mut self, when: Instant) {
         self.timer = self.timer.min(when + self.turn());
     }
@@ -104,7 +104,7 @@ mod tests {
 
     fn idle(rank: usize, now: Instant) -> Schedule {
         let mut schedule = Schedule { rank, ..Schedule::new(INTERVAL, now - INTERVAL) };
-        schedule.passed(now, now, |_| true, 0.0);
+        schedule.record_pass(now, now, |_| true, 0.0);
         schedule
     }
 
@@ -140,7 +140,7 @@ mod tests {
                 }
             }
             writers.extend(wrote.then_some((daemon.rank, now - zero)));
-            daemon.passed(now, end, |node| unlisted_at[node].is_none_or(|at| at > now), 0.0);
+            daemon.record_pass(now, end, |node| unlisted_at[node].is_none_or(|at| at > now), 0.0);
         }
     }
 
@@ -169,7 +169,7 @@ mod tests {
         let start = Instant::now() + INTERVAL * 2;
         let mut schedule = idle(0, start);
         schedule.node_deleted("n".to_owned(), start + SETTLE);
-        schedule.passed(start, start + SETTLE * 2, |_| false, 0.0);
+        schedule.record_pass(start, start + SETTLE * 2, |_| false, 0.0);
         assert_eq!(schedule.due(), start + SETTLE * 2);
     }
 

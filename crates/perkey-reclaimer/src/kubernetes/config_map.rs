@@ -17,7 +17,7 @@ const UPDATE: &str =
 
 /// One version of the ConfigMap. RBAC allows no patch, so all of it is kept, to be written back.
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) struct Snapshot {
+pub(crate) struct ConfigMap {
     metadata: Metadata,
     #[serde(flatten)]
     rest: Map<String, Value>,
@@ -35,7 +35,7 @@ struct Metadata {
     rest: Map<String, Value>,
 }
 
-impl Snapshot {
+impl ConfigMap {
     pub(crate) fn uid(&self) -> &str {
         &self.metadata.uid
     }
@@ -46,16 +46,16 @@ impl Snapshot {
 }
 
 impl Api {
-    pub(crate) async fn read(&self) -> Result<Option<Snapshot>> {
+    pub(crate) async fn read(&self) -> Result<Option<ConfigMap>> {
         match self.call(Call::get(READ)).await {
             Err(error) if is_refusal(&error, StatusCode::NOT_FOUND) => Ok(None),
             reply => reply.map(Some),
         }
     }
 
-    pub(crate) async fn read_or_create(&self) -> Result<Snapshot> {
-        if let Some(snapshot) = self.read().await? {
-            return Ok(snapshot);
+    pub(crate) async fn read_or_create(&self) -> Result<ConfigMap> {
+        if let Some(config_map) = self.read().await? {
+            return Ok(config_map);
         }
         let empty =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "weave-net"}});
@@ -67,8 +67,8 @@ impl Api {
         }
     }
 
-    /// Stores `peer list`, or returns false if the ConfigMap has changed since `base` was read.
-    pub(crate) async fn write(&self, mut base: Snapshot, list: &PeerList) -> Result<bool> {
+    /// Stores `list`, or returns false if the ConfigMap has changed since `base` was read.
+    pub(crate) async fn write(&self, mut base: ConfigMap, list: &PeerList) -> Result<bool> {
         list.encode(&base.list()?, &mut base.metadata.annotations);
         match self
             .call::<IgnoredAny>(Call::write(Method::PUT, UPDATE, &serde_json::to_value(base)?))

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::{Method, Request, StatusCode, header};
+use http_body_util::Limited;
 use kube::client::Body;
 use perkey_access::kubernetes::{Connection, Source};
 use serde::Deserialize;
@@ -14,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tracing::trace;
 
-pub(crate) use self::nodes::{Change, Node, Reach, peer_addresses};
+pub(crate) use self::nodes::{Change, Node, NodeIp, peer_addresses};
 use crate::body;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,6 +42,23 @@ impl<'a> Call<'a> {
 
     fn write(method: Method, path: &'a str, body: &'a Value) -> Self {
         Self { method, body: Some(body), ..Self::get(path) }
+    }
+
+    fn request(&self) -> http::Result<Request<Vec<u8>>> {
+        let content_type = match self.method {
+            Method::PATCH => "application/strategic-merge-patch+json",
+            _ => "application/json",
+        };
+        Request::builder()
+            .method(&self.method)
+            .uri(self.path)
+            .header(header::ACCEPT, self.accept)
+            .header(header::CONTENT_TYPE, content_type)
+            .header(
+                header::USER_AGENT,
+                concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")),
+            )
+            .body(self.body.map(Value::to_string).unwrap_or_default().into_bytes())
     }
 }
 
@@ -83,26 +101,24 @@ impl Api {
         format!("{} {path} at the API server {}", call.method, self.server)
     }
 
+    /// For kube's own calls, which would read a reply of any size.
+    fn client_with_limit(&self, bytes: usize) -> kube::Client {
+        let client = self.client.clone();
+        let send = move |request| {
+            let client = client.clone();
+            async move {
+                let reply = client.send(request).await;
+                reply.map(|reply| reply.map(|body| Limited::new(body, bytes)))
+            }
+        };
+        kube::Client::new(tower::service_fn(send), self.client.default_namespace())
+    }
+
     /// Has no time-out of its own.
     async fn send(&self, call: &Call<'_>) -> Result<Body> {
-        let content_type = match call.method {
-            Method::PATCH => "application/strategic-merge-patch+json",
-            _ => "application/json",
-        };
         let mut retries = 0..RETRIES_WHEN_BUSY;
         loop {
-            let request = Request::builder()
-                .method(&call.method)
-                .uri(call.path)
-                .header(header::ACCEPT, call.accept)
-                .header(header::CONTENT_TYPE, content_type)
-                .header(
-                    header::USER_AGENT,
-                    concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")),
-                )
-                .body(
-                    call.body.map_or_else(Body::empty, |body| body.to_string().into_bytes().into()),
-                )?;
+            let request = call.request()?.map(Body::from);
             let (head, reply) = self.client.send(request).await?.into_parts();
             trace!("{} {}: {}", call.method, call.path, head.status);
             if head.status.is_success() {

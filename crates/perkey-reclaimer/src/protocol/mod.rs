@@ -166,7 +166,8 @@ impl Pass {
         let mut notes = Vec::new();
         self.state = match (mem::replace(&mut self.state, State::start()), reply) {
             (State::Reading { claimed }, Reply::PeerList(mut list)) => {
-                // Never straight after claiming: whoever unlisted me since then took me for dead.
+                // If this peer was unlisted after it claimed, another took it for dead, and it must
+                // not register again.
                 if self.may_register && claimed.is_empty() && list.register(&self.me) {
                     State::Registering { list }
                 } else {
@@ -260,12 +261,12 @@ impl Pass {
         }
 
         let claimed = plan.batch(list.room);
-        if claimed.is_empty() && plan.void.is_empty() {
+        if claimed.is_empty() && plan.stale_claims.is_empty() {
             return State::Stopped(plan);
         }
-        list.claims.retain(|peer, _| !plan.void.contains(peer));
+        list.claims.retain(|peer, _| !plan.stale_claims.contains(peer));
         list.claims.extend(claimed.iter().map(|peer| (peer.clone(), self.me.peer.clone())));
-        State::Claiming { list, claimed, freed: plan.void }
+        State::Claiming { list, claimed, freed: plan.stale_claims }
     }
 
     fn take_over(
@@ -318,6 +319,6 @@ impl Work {
 /// can back off.
 fn after_work(plan: Plan) -> State {
     let failed = plan.peers(&Verdict::TakeOver).next().is_some();
-    let more = plan.peers(&Verdict::Claim).next().is_some() || !plan.void.is_empty();
+    let more = plan.peers(&Verdict::Claim).next().is_some() || !plan.stale_claims.is_empty();
     if more && !failed { State::start() } else { State::Stopped(plan) }
 }

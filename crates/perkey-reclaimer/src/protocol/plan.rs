@@ -14,7 +14,7 @@ const MAX_BATCH: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct RouterView {
     pub(crate) name: String,
-    /// The names and nicknames of the peers that it reaches, for a takeover accepts either.
+    /// The names and nicknames of the peers that it reaches, since the router accepts either in a takeover.
     pub(crate) reached: Names,
     /// The peers that own addresses, with their nicknames. Absent until there is a ring.
     pub(crate) owners: Option<BTreeMap<String, String>>,
@@ -101,7 +101,7 @@ pub(crate) struct Plan {
     pub(crate) dead: BTreeMap<String, Verdict>,
     /// The peers whose claims protect nothing: the peer is unlisted, or the holder can no longer
     /// act.
-    pub(crate) void: Names,
+    pub(crate) stale_claims: Names,
 }
 
 /// The peers, other than `me`, whose Node is `missing` or has been taken by `me`. The Nodes must
@@ -143,7 +143,7 @@ fn replaced_peers<'a>(
 /// The obstacle, unless the router reaches more than half of the listed Nodes that exist. At most
 /// one side of a partition does.
 ///
-/// Nodes are counted rather than peers, so that a Node's earlier peers weigh nothing.
+/// Nodes are counted rather than peers, so that a Node's former peers do not count.
 pub(crate) fn cut_off(
     me: &Entry,
     entries: &[Entry],
@@ -207,9 +207,9 @@ impl Plan {
             Some(router) => cut_off(me, &list.entries, missing, router),
             None => None,
         };
-        // My own claim on a peer that has come back is not void: I may have taken it over before a
+        // My own claim on a peer that has come back is not stale_claims: I may have taken it over before a
         // crash.
-        let void =
+        let stale_claims =
             list.claims.iter().filter(|(peer, holder)| !list.lists(peer) || !can_act(holder));
         let replaced = replaced_peers(me, list, reached);
         Self {
@@ -220,7 +220,7 @@ impl Plan {
                 .chain(replaced)
                 .map(|peer| (peer.to_owned(), verdict(peer)))
                 .collect(),
-            void: void.map(|(peer, _)| peer.clone()).collect(),
+            stale_claims: stale_claims.map(|(peer, _)| peer.clone()).collect(),
         }
     }
 
@@ -228,8 +228,8 @@ impl Plan {
         self.dead.iter().filter(move |(_, found)| *found == verdict).map(|(peer, _)| peer)
     }
 
-    /// The peers to claim in the next write. With no room it is still one, so that the API server
-    /// says what is wrong.
+    /// The peers to claim in the next write. If the annotations are full it is still one, so that
+    /// the API server's refusal reaches the log.
     pub(super) fn batch(&self, room: usize) -> Names {
         self.peers(&Verdict::Claim).take(room.clamp(1, MAX_BATCH)).cloned().collect()
     }
