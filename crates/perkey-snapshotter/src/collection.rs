@@ -16,12 +16,11 @@ use tracing::warn;
 
 use crate::grpc::{Code, Status};
 use crate::guest::Reply;
-use crate::listed::Listed;
 use crate::messages::{self, INFOS, NAME};
-use crate::metrics::Own;
+use crate::metrics::DaemonMetrics;
 use crate::namespace::Namespace;
 use crate::route::namespace_required;
-use crate::vm::{self, Cache, Call, Vms};
+use crate::vm::{self, Cache, Call, VmManager};
 use crate::wire::{self, Malformed};
 
 /// The most that one VM may list.
@@ -29,7 +28,17 @@ const MOST_LISTED_BYTES: usize = 32 << 20;
 const MOST_LISTED_NAMES: usize = 100_000;
 
 /// In one pass, a VM's Removes may together take this many times the limit of one.
-const REMOVAL_ALLOWANCE: u32 = 10;
+const REMOVAL_BUDGET: u32 = 10;
+
+/// What the current pass knows of one VM.
+#[derive(Default)]
+pub(crate) struct GcState {
+    /// What the VM listed and has not removed since.
+    names: HashSet<String>,
+    spent_removing: Duration,
+    /// Whether it has used up its time, and is skipped until the next List.
+    is_out_of_time: bool,
+}
 
 #[derive(Default)]
 struct Listing {
@@ -39,7 +48,7 @@ struct Listing {
 
 pub(crate) struct Collector<'a> {
     pub(crate) cache: &'a Cache,
-    pub(crate) metrics: &'a Own,
+    pub(crate) metrics: &'a DaemonMetrics,
     /// For one call to one VM.
     pub(crate) limit: Duration,
 }
@@ -49,23 +58,23 @@ impl Collector<'_> {
     pub(crate) async fn list(&self, call: &Call) -> Vec<Bytes> {
         let vms = self.cache.entries();
         let listings = join_all(vms.iter().map(async |vm| {
-            *vm.listed() = Listed::default();
+            *vm.gc_state() = GcState::default();
             let listing = self.ask(vm, call, read_listing).await;
-            listing.inspect_err(|status| self.left_out(vm, call, status)).unwrap_or_default()
+            listing.inspect_err(|status| self.report_failure(vm, call, status)).unwrap_or_default()
         }))
         .await;
         let merged = merge(vms.iter().map(Handle::key).zip(&listings).collect());
-        vms.iter().zip(listings).for_each(|(vm, listing)| vm.listed().names = listing.names);
+        vms.iter().zip(listings).for_each(|(vm, listing)| vm.gc_state().names = listing.names);
         merged
     }
 
     /// The VMs that listed `name`.
-    pub(crate) fn listers(&self, name: &str) -> Vec<Handle<Vms>> {
-        self.cache.entries().into_iter().filter(|vm| vm.listed().names.contains(name)).collect()
+    pub(crate) fn vms_that_listed(&self, name: &str) -> Vec<Handle<VmManager>> {
+        self.cache.entries().into_iter().filter(|vm| vm.gc_state().names.contains(name)).collect()
     }
 
-    pub(crate) fn only_lister(&self, name: &str) -> Result<Handle<Vms>, Status> {
-        <[_; 1]>::try_from(self.listers(name)).map(|[vm]| vm).map_err(|vms| {
+    pub(crate) fn only_vm_that_listed(&self, name: &str) -> Result<Handle<VmManager>, Status> {
+        <[_; 1]>::try_from(self.vms_that_listed(name)).map(|[vm]| vm).map_err(|vms| {
             namespace_required(format_args!(
                 "its key does not start with NAMESPACE/ and was listed by {} VMs: {name:?}",
                 vms.len()
@@ -78,7 +87,7 @@ impl Collector<'_> {
         &self,
         call: &Call,
         name: &str,
-        mut vms: Vec<Handle<Vms>>,
+        mut vms: Vec<Handle<VmManager>>,
     ) -> Result<(), Status> {
         // Otherwise a guest could keep another VM's snapshot from being removed, by listing its name.
         let owner =
@@ -88,14 +97,14 @@ impl Collector<'_> {
         let outcomes = join_all(vms.iter().map(async |vm| {
             let start = Instant::now();
             let outcome = self.ask(vm, call, Reply::only).await;
-            let mut listed = vm.listed();
-            listed.spent_removing += start.elapsed();
-            listed.passed_over |= listed.spent_removing >= self.limit * REMOVAL_ALLOWANCE;
+            let mut state = vm.gc_state();
+            state.spent_removing += start.elapsed();
+            state.is_out_of_time |= state.spent_removing >= self.limit * REMOVAL_BUDGET;
             match outcome {
                 Err(status) if status.code == Code::FAILED_PRECONDITION => Err(status),
                 // containerd skips a name after this one code, and ends the pass after any other.
                 Err(status) if status.code != Code::NOT_FOUND => {
-                    self.left_out(vm, call, &status);
+                    self.report_failure(vm, call, &status);
                     let message = format_args!(
                         "the VM of namespace {} keeps it until the next collection: {status}",
                         Handle::key(vm)
@@ -103,7 +112,7 @@ impl Collector<'_> {
                     Err(Status::new(Code::FAILED_PRECONDITION, message))
                 }
                 _ => {
-                    listed.names.remove(name);
+                    state.names.remove(name);
                     Ok(())
                 }
             }
@@ -115,7 +124,7 @@ impl Collector<'_> {
         join_all(self.cache.entries().iter().map(async |vm| {
             match self.ask(vm, call, Reply::only).await {
                 Err(status) if status.code != Code::UNIMPLEMENTED => {
-                    self.left_out(vm, call, &status)
+                    self.report_failure(vm, call, &status)
                 }
                 _ => {}
             }
@@ -125,14 +134,14 @@ impl Collector<'_> {
 
     async fn ask<T, F>(
         &self,
-        vm: &Handle<Vms>,
+        vm: &Handle<VmManager>,
         call: &Call,
         read: fn(Reply) -> F,
     ) -> Result<T, Status>
     where
         F: Future<Output = Result<T, Status>>,
     {
-        if vm.listed().passed_over {
+        if vm.gc_state().is_out_of_time {
             return Err(Status::new(
                 Code::FAILED_PRECONDITION,
                 "the VM has used up its time in this collection",
@@ -143,16 +152,16 @@ impl Collector<'_> {
             vm::while_healthy(self.cache, vm, pin!(read(reply))).await
         };
         timeout(self.limit, answer).await.unwrap_or_else(|_| {
-            vm.listed().passed_over = true;
+            vm.gc_state().is_out_of_time = true;
             let message =
                 format_args!("no answer within {:?} (snapshotter.gc.timeout)", self.limit);
             Err(Status::new(Code::DEADLINE_EXCEEDED, message))
         })
     }
 
-    fn left_out(&self, vm: &Handle<Vms>, call: &Call, status: &Status) {
+    fn report_failure(&self, vm: &Handle<VmManager>, call: &Call, status: &Status) {
         warn!(namespace = %Handle::key(vm), method = %call.method.name(), "left out of garbage collection: {status}");
-        self.metrics.left_out(call.method);
+        self.metrics.count_gc_failure(call.method);
     }
 }
 

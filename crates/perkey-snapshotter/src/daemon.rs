@@ -18,10 +18,10 @@ use tracing::{debug, info, warn};
 use crate::config::Config;
 use crate::listener::Listener;
 use crate::locks::Breaker;
-use crate::metrics::{Own, Ports};
+use crate::metrics::{DaemonMetrics, Ports};
 use crate::resolver::Resolver;
 use crate::service::Service;
-use crate::vm::{Cache, Vms};
+use crate::vm::{Cache, VmManager};
 use crate::{discovery, server};
 
 const MOST_CONNECTIONS: usize = 1024;
@@ -49,7 +49,7 @@ async fn serve(config: Config) -> Result<()> {
         None => None,
     };
     let resolver = Resolver::new(config.resolver, config.dialer.timeout)?;
-    let builder = Cache::builder(Vms {
+    let builder = Cache::builder(VmManager {
         resolver,
         dialer: config.dialer,
         ports: ports.clone(),
@@ -64,7 +64,7 @@ async fn serve(config: Config) -> Result<()> {
         .build();
     let service = Arc::new(Service {
         cache,
-        metrics: Own::new(),
+        metrics: DaemonMetrics::new(),
         call_timeout: config.call_timeout,
         gc_timeout: config.gc_timeout,
     });
@@ -81,14 +81,14 @@ async fn serve(config: Config) -> Result<()> {
 
     let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
     loop {
-        let (stream, place) = select! {
+        let (stream, permit) = select! {
             accepted = listener.accept() => accepted,
             () = shutdown.requested() => break,
         };
         let served = server::serve(stream, Arc::clone(&service), stopping.clone());
         connections.spawn(async move {
             served.await.unwrap_or_else(|error| debug!("a client's connection failed: {error}"));
-            drop(place);
+            drop(permit);
         });
     }
 

@@ -22,7 +22,7 @@ use crate::vsock;
 
 pub(crate) struct Connection {
     sender: SendRequest<Bytes>,
-    /// Aborted, because a polite goodbye would wait for ever on a guest that does not read.
+    /// Aborted, because a graceful shutdown would wait for ever on a guest that does not read.
     _driver: AbortOnDropHandle<()>,
 }
 

@@ -27,7 +27,7 @@ pub(crate) struct Listener {
     /// Absent unless the socket has a file. First, so that it is removed while the socket still answers.
     _file: Option<SocketFile>,
     socket: Either<UnixListener, TcpListener>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Listener {
@@ -42,7 +42,7 @@ impl Listener {
             }
             _ => (Either::Right(TcpListener::bind(resolve(network, address).await?).await?), None),
         };
-        Ok(Self { _file, socket, places: Arc::new(Semaphore::new(limit)) })
+        Ok(Self { _file, socket, permits: Arc::new(Semaphore::new(limit)) })
     }
 
     /// The port, if this is TCP.
@@ -53,8 +53,8 @@ impl Listener {
 
     /// The next connection, which counts against the limit until its permit is dropped.
     pub(crate) async fn accept(&self) -> (Stream, OwnedSemaphorePermit) {
-        let place =
-            Arc::clone(&self.places).acquire_owned().await.expect("the semaphore is never closed");
+        let permit =
+            Arc::clone(&self.permits).acquire_owned().await.expect("the semaphore is never closed");
         loop {
             let accepted = match &self.socket {
                 Either::Left(socket) => {
@@ -65,7 +65,7 @@ impl Listener {
                 }),
             };
             match accepted {
-                Ok(stream) => return (stream, place),
+                Ok(stream) => return (stream, permit),
                 Err(error) => tracing::warn!("cannot accept a connection: {error}"),
             }
             sleep(ACCEPT_PAUSE).await;

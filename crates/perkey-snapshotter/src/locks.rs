@@ -10,11 +10,11 @@ use crate::messages::{self, Method};
 use crate::namespace::Namespace;
 use crate::wire::Malformed;
 
-/// A write that fails sooner than this has held nobody up.
+/// A call that fails sooner than this has not stalled containerd, so it does not trip the breaker.
 const SHORTEST_STALL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Held {
+pub(crate) enum HeldLock {
     Nothing,
     /// The write transaction of its database, which every change in every namespace needs.
     Database,
@@ -25,7 +25,7 @@ pub(crate) enum Held {
     SnapshotterForPull,
 }
 
-impl Held {
+impl HeldLock {
     /// For a call that goes to one VM, and so is no part of garbage collection.
     pub(crate) fn during(method: Method, request: &[u8]) -> Result<Self, Malformed> {
         Ok(match method {

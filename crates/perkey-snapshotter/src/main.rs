@@ -13,7 +13,6 @@ mod discovery;
 mod fuzz;
 mod grpc;
 mod guest;
-mod listed;
 mod listener;
 mod locks;
 mod log;

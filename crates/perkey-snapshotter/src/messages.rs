@@ -9,16 +9,16 @@ use prost::Message;
 
 use crate::wire::{Malformed, for_each, for_each_text, put, retain, text};
 
-/// Of every request.
+// Field numbers. This one is in every request.
 const SNAPSHOTTER: u32 = 1;
-// Of a Prepare.
+// In a Prepare.
 const KEY: u32 = 2;
 const LABELS: u32 = 4;
-/// Of a List.
+// In a List.
 const FILTERS: u32 = 2;
-/// Of a reply to List.
+// In a reply to List.
 pub(crate) const INFOS: u32 = 1;
-/// Of an info.
+// In an info.
 pub(crate) const NAME: u32 = 1;
 
 /// The label by which containerd offers a guest a layer to pull, and then looks for it.

@@ -9,15 +9,15 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::wire::{self, Malformed};
 
-/// Of the replies to Prepare, View and Mounts.
+// Field numbers. This one is in the replies to Prepare, View and Mounts.
 const MOUNTS: u32 = 1;
-// Of a mount.
+// In a mount.
 const TYPE: u32 = 1;
 const SOURCE: u32 = 2;
 const OPTIONS: u32 = 4;
 
 const IN_GUEST: &[u8] = b"vm:";
-/// Snapshotters reply with one.
+/// Real snapshotters reply with one mount.
 const MOST_MOUNTS: usize = 1024;
 /// Linux's limit.
 const LONGEST_PATH: usize = 4096;

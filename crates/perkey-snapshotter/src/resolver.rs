@@ -1,9 +1,7 @@
 //! The HTTP service that says where a namespace's VM is.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, anyhow, ensure};
 use reqwest::{Client, StatusCode, Url, redirect};
@@ -13,8 +11,6 @@ use serde_json::Value;
 use crate::namespace::Namespace;
 
 const LARGEST_REPLY: usize = 256 << 10;
-/// Debian's whole bundle has about 200 KiB.
-const LARGEST_CERTIFICATE_FILE: u64 = 16 << 20;
 
 /// Where a VM is.
 #[derive(Debug, PartialEq)]
@@ -51,7 +47,7 @@ impl Resolver {
             .pool_max_idle_per_host(1);
         // Plain HTTP must work on a machine that has no certificates.
         let builder = if url.scheme() == "https" {
-            check_certificate_files()?;
+            perkey_access::file::check_system_certificates()?;
             builder
         } else {
             builder.tls_certs_only([])
@@ -80,23 +76,6 @@ impl Resolver {
         }
         Ok(parse(&body).context("its reply cannot be used")?)
     }
-}
-
-/// The TLS library reads these files whole, however long they are.
-fn check_certificate_files() -> anyhow::Result<()> {
-    let named = env::var_os("SSL_CERT_FILE").map(PathBuf::from);
-    let folders = env::var_os("SSL_CERT_DIR").unwrap_or_default();
-    let entries = env::split_paths(&folders).flat_map(fs::read_dir).flatten().flatten();
-    let in_folders = entries.map(|entry| entry.path()).filter(|path| path.is_file());
-    for path in named.into_iter().chain(in_folders) {
-        ensure!(
-            fs::metadata(&path)
-                .ok()
-                .is_none_or(|file| file.is_file() && file.len() <= LARGEST_CERTIFICATE_FILE),
-            "SSL_CERT_FILE or SSL_CERT_DIR: {path:?} is not a regular file of at most 16 MiB"
-        );
-    }
-    Ok(())
 }
 
 pub(crate) fn parse(body: &[u8]) -> anyhow::Result<Address> {

@@ -16,7 +16,7 @@ pub(crate) enum Route<'a> {
     /// To the VMs that listed this name in the last collection, or else by its prefix.
     Remove(&'a str),
     /// To the only VM that listed this name, which has no prefix.
-    ToLister(&'a str),
+    ToVmThatListed(&'a str),
 }
 
 impl From<Malformed> for Status {
@@ -62,23 +62,23 @@ pub(crate) fn route<'a>(
 fn without_header(method: Method, request: &[u8]) -> Result<Route<'_>, Status> {
     let text = |number| wire::text(request, number);
     match method {
-        Method::Prepare | Method::View => together(text(2)?, &[text(3)?]),
+        Method::Prepare | Method::View => by_common_prefix(text(2)?, &[text(3)?]),
         Method::Commit => {
             // A name without the prefix could never be routed again.
             by_prefix(text(2)?)?;
-            together(text(3)?, &[text(2)?, text(5)?])
+            by_common_prefix(text(3)?, &[text(2)?, text(5)?])
         }
-        Method::Mounts => together(text(2)?, &[]),
+        Method::Mounts => by_common_prefix(text(2)?, &[]),
         Method::Update => {
             let mut name = "";
             wire::for_each(request, 2, |info| {
                 wire::text(info, messages::NAME)
                     .map(|given| name = if given.is_empty() { name } else { given })
             })?;
-            together(name, &[])
+            by_common_prefix(name, &[])
         }
         Method::Stat | Method::Usage => {
-            Ok(Namespace::of_key(text(2)?).map_or(Route::ToLister(text(2)?), Route::To))
+            Ok(Namespace::of_key(text(2)?).map_or(Route::ToVmThatListed(text(2)?), Route::To))
         }
         Method::Remove => Ok(Route::Remove(text(2)?)),
         Method::Cleanup => Ok(Route::CleanupAll),
@@ -95,7 +95,7 @@ fn without_header(method: Method, request: &[u8]) -> Result<Route<'_>, Status> {
 }
 
 /// Routes by `key`, provided that none of the `related` names is another namespace's.
-fn together(key: &str, related: &[&str]) -> Result<Route<'static>, Status> {
+fn by_common_prefix(key: &str, related: &[&str]) -> Result<Route<'static>, Status> {
     let namespace = by_prefix(key)?;
     match related
         .iter()
@@ -172,7 +172,7 @@ mod tests {
         check(Mounts, &[(2, "../1/k")], REFUSED);
         for method in [Stat, Usage] {
             check(method, &[(2, "a/1/k")], to("a"));
-            check(method, &[(2, "sha256:f0")], Ok(Route::ToLister("sha256:f0")));
+            check(method, &[(2, "sha256:f0")], Ok(Route::ToVmThatListed("sha256:f0")));
         }
         check(Remove, &[(2, "a/1/k")], Ok(Route::Remove("a/1/k")));
         check(Cleanup, &[], Ok(Route::CleanupAll));

@@ -83,7 +83,7 @@ async fn serve_call(
         }
     };
     tracing::debug!(method = %method.name(), time = ?start.elapsed(), "{status}");
-    service.metrics.called(method, status.code, start.elapsed());
+    service.metrics.count_call(method, status.code, start.elapsed());
     caller.finish(status);
 }
 
@@ -95,7 +95,7 @@ async fn read_request(stream: RecvStream) -> Result<Bytes, Status> {
     }
 }
 
-/// The way back to whoever made a call.
+/// The sending half of a call from containerd.
 struct Caller {
     respond: SendResponse<Bytes>,
     /// Absent until the head of the reply has been sent.

@@ -11,17 +11,17 @@ use tracing::warn;
 use crate::collection::Collector;
 use crate::grpc::{Code, Status};
 use crate::guest::Reply;
-use crate::locks::Held;
+use crate::locks::HeldLock;
 use crate::messages::Method;
-use crate::metrics::Own;
+use crate::metrics::DaemonMetrics;
 use crate::mounts::{self, Refusal};
 use crate::namespace::Namespace;
 use crate::route::{self, Route};
-use crate::vm::{self, Cache, Call, Vms};
+use crate::vm::{self, Cache, Call, VmManager};
 
 pub(crate) struct Service {
     pub(crate) cache: Cache,
-    pub(crate) metrics: Own,
+    pub(crate) metrics: DaemonMetrics,
     pub(crate) call_timeout: Duration,
     pub(crate) gc_timeout: Duration,
 }
@@ -32,7 +32,7 @@ pub(crate) enum Answer {
     /// Read from the guest no faster than the caller takes it.
     Relayed {
         reply: Box<Reply>,
-        vm: Handle<Vms>,
+        vm: Handle<VmManager>,
         /// Absent if containerd holds no lock meanwhile.
         limit: Option<Instant>,
     },
@@ -65,17 +65,19 @@ impl Service {
             Collector { cache: &self.cache, metrics: &self.metrics, limit: self.gc_timeout };
         let namespace = match route::route(call.method, namespace, &call.request)? {
             Route::To(namespace) => namespace,
-            Route::ToLister(name) => Handle::key(&collector.only_lister(name)?).clone(),
+            Route::ToVmThatListed(name) => {
+                Handle::key(&collector.only_vm_that_listed(name)?).clone()
+            }
             Route::ListAll => return Ok(Answer::Whole(collector.list(call).await.into_iter())),
             Route::CleanupAll => {
                 collector.cleanup(call).await;
                 return Ok(Answer::one(Bytes::new()));
             }
-            Route::Remove(name) => match collector.listers(name) {
-                listers if listers.is_empty() => route::by_prefix(name)?,
-                listers => {
+            Route::Remove(name) => match collector.vms_that_listed(name) {
+                vms if vms.is_empty() => route::by_prefix(name)?,
+                vms => {
                     return collector
-                        .remove(call, name, listers)
+                        .remove(call, name, vms)
                         .await
                         .map(|()| Answer::one(Bytes::new()));
                 }
@@ -85,14 +87,14 @@ impl Service {
     }
 
     async fn forward(&self, namespace: &Namespace, call: &Call) -> Result<Answer, Status> {
-        let (vms, held) = (self.cache.manager(), Held::during(call.method, &call.request)?);
+        let (manager, held) = (self.cache.manager(), HeldLock::during(call.method, &call.request)?);
         let refused =
             || vm::unavailable(namespace, "it has just left a Commit or Update unanswered");
         let mut attempt = match held {
-            Held::Database => Some(vms.breaker.attempt(namespace).ok_or_else(refused)?),
+            HeldLock::Database => Some(manager.breaker.attempt(namespace).ok_or_else(refused)?),
             _ => None,
         };
-        let limit = held.is_limited().then(|| Instant::now() + vms.lock_timeout);
+        let limit = held.is_limited().then(|| Instant::now() + manager.lock_timeout);
         let exchange = pin!(self.exchange(namespace, call, held, limit));
         let answer = self.within(limit, namespace, exchange).await;
         if let Some(attempt) = &mut attempt {
@@ -107,7 +109,7 @@ impl Service {
         &self,
         namespace: &Namespace,
         call: &Call,
-        held: Held,
+        held: HeldLock,
         limit: Option<Instant>,
     ) -> Result<Answer, Status> {
         let (reply, vm) = vm::send_to(&self.cache, namespace, call).await?;
@@ -118,7 +120,7 @@ impl Service {
         if !call.method.returns_mounts() {
             return Ok(Answer::one(message));
         }
-        match mounts::confine(&message, held == Held::SnapshotterForPull).await {
+        match mounts::confine(&message, held == HeldLock::SnapshotterForPull).await {
             Ok(confined) => Ok(Answer::one(confined.into())),
             Err(refusal) => {
                 warn!(%namespace, method = %call.method.name(), "refusing the guest's reply: {refusal}");

@@ -12,19 +12,19 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
+use crate::collection::GcState;
 use crate::config::Dialer;
 use crate::grpc::{self, Code, Status};
 use crate::guest::{CallError, Connection, Reply};
-use crate::listed::Listed;
 use crate::locks::Breaker;
 use crate::messages::{self, Method};
 use crate::metrics::{Ports, Proxy};
 use crate::namespace::Namespace;
 use crate::resolver::{Address, LookupError, Resolver};
 
-pub(crate) type Cache = ResourceCache<Vms>;
+pub(crate) type Cache = ResourceCache<VmManager>;
 
-pub(crate) struct Vms {
+pub(crate) struct VmManager {
     pub(crate) resolver: Resolver,
     pub(crate) dialer: Dialer,
     /// Absent if metrics are off.
@@ -37,9 +37,9 @@ pub(crate) struct Vms {
 
 pub(crate) struct Vm {
     pub(crate) address: Address,
-    listed: Mutex<Listed>,
-    /// When a health check may next start for the sake of open calls. Locked by the call that makes
-    /// the checks for all of them.
+    gc_state: Mutex<GcState>,
+    /// When slow calls may next cause a health check. The call that holds this lock makes the checks
+    /// for all of them.
     next_check: tokio::sync::Mutex<Instant>,
     failed_check: Notify,
     /// Locked while it is being replaced, so that callers share one dial.
@@ -57,7 +57,7 @@ pub(crate) struct Call {
     pub(crate) deadline: Option<Instant>,
 }
 
-impl Manager for Vms {
+impl Manager for VmManager {
     type Key = Namespace;
     type Resource = Vm;
     type Error = anyhow::Error;
@@ -107,14 +107,14 @@ impl Manager for Vms {
     }
 }
 
-impl Vms {
+impl VmManager {
     async fn connect(&self, namespace: &Namespace) -> anyhow::Result<Vm> {
         let address = self.resolver.lookup(namespace).await?;
         let connection = Connection::open(&address, self.dialer).await?.into();
         Ok(Vm {
             address,
             connection,
-            listed: Mutex::default(),
+            gc_state: Mutex::default(),
             next_check: Instant::now().into(),
             failed_check: Notify::new(),
             proxy: Mutex::default(),
@@ -140,8 +140,8 @@ impl Vms {
         false
     }
 
-    /// Checks a VM for as long as it passes. A frozen one is found within `lock_timeout`: a quarter
-    /// of it goes by between checks, and the rest is the guest's time to answer.
+    /// Repeats the health check until one fails. Checks are a quarter of `lock_timeout` apart and
+    /// may take the other three quarters, so a frozen VM is found within `lock_timeout`.
     async fn check_until_failure(&self, namespace: &Namespace, vm: &Vm) {
         let pause = self.lock_timeout / 4;
         let dialer = Dialer { timeout: self.dialer.timeout.min(pause * 3), ..self.dialer };
@@ -177,13 +177,13 @@ pub(crate) fn unavailable(namespace: &Namespace, error: impl std::fmt::Display) 
 }
 
 /// Why a VM did not take a call.
-enum Refusal {
+enum SendError {
     /// Its connection is broken, and a new one cannot be made.
     Unreachable(anyhow::Error),
     Failed(Status),
 }
 
-impl Refusal {
+impl SendError {
     fn into_status(self, namespace: &Namespace) -> Status {
         match self {
             Self::Unreachable(error) => unavailable(namespace, error),
@@ -193,8 +193,8 @@ impl Refusal {
 }
 
 impl Vm {
-    pub(crate) fn listed(&self) -> MutexGuard<'_, Listed> {
-        self.listed.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn gc_state(&self) -> MutexGuard<'_, GcState> {
+        self.gc_state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Sends a call, on a new connection if the guest has closed the old one.
@@ -203,23 +203,23 @@ impl Vm {
         namespace: &Namespace,
         call: &Call,
         dialer: Dialer,
-    ) -> Result<Reply, Refusal> {
+    ) -> Result<Reply, SendError> {
         let request = messages::with_snapshotter(&call.request, &self.address.socket);
-        let framed = grpc::frame(&request.map_err(|error| Refusal::Failed(error.into()))?);
+        let framed = grpc::frame(&request.map_err(|error| SendError::Failed(error.into()))?);
         let mut broken = None;
         for _ in 0..2 {
             let connection =
-                self.connection(broken.as_ref(), dialer).await.map_err(Refusal::Unreachable)?;
+                self.connection(broken.as_ref(), dialer).await.map_err(SendError::Unreachable)?;
             match Arc::clone(&connection)
                 .call(namespace, call.method, framed.clone(), call.deadline)
                 .await
             {
                 Ok(reply) => return Ok(reply),
-                Err(CallError::Failed(status)) => return Err(Refusal::Failed(status)),
+                Err(CallError::Failed(status)) => return Err(SendError::Failed(status)),
                 Err(CallError::NotSent) => broken = Some(connection),
             }
         }
-        Err(Refusal::Unreachable(anyhow::anyhow!("the guest accepts connections but no calls")))
+        Err(SendError::Unreachable(anyhow::anyhow!("the guest accepts connections but no calls")))
     }
 
     /// The current connection, or a new one if that is the `broken` one.
@@ -232,7 +232,7 @@ impl Vm {
             .await
             .context("cannot reconnect to the guest")?;
         if broken.is_some_and(|broken| Arc::ptr_eq(broken, &current)) {
-            // Boxed, as is the lookup below, so that every call need not carry the room for it.
+            // Boxed, as is the lookup below, to keep this rare future out of every call's task.
             *current = Box::pin(Connection::open(&self.address, dialer)).await?;
         }
         Ok(Arc::clone(&current))
@@ -245,30 +245,34 @@ impl Vm {
 /// The caller pins `work`, since taking it by value would double the size of each call's task.
 pub(crate) async fn while_healthy<T>(
     cache: &Cache,
-    vm: &Handle<Vms>,
+    vm: &Handle<VmManager>,
     work: impl Future<Output = Result<T, Status>> + Unpin,
 ) -> Result<T, Status> {
-    let (vms, namespace) = (cache.manager(), Handle::key(vm));
+    let (manager, namespace) = (cache.manager(), Handle::key(vm));
     select! {
         biased;
         outcome = work => return outcome,
         () = vm.failed_check.notified() => {}
-        () = vms.check_until_failure(namespace, vm) => {}
+        () = manager.check_until_failure(namespace, vm) => {}
     }
-    if vms.evicts {
+    if manager.evicts {
         Handle::invalidate(vm);
     }
     Err(unavailable(namespace, "it failed its health check"))
 }
 
-/// Sends a call to this very VM.
-pub(crate) async fn send(cache: &Cache, vm: &Handle<Vms>, call: &Call) -> Result<Reply, Status> {
-    try_send(cache, vm, call).await.map_err(|refusal| refusal.into_status(Handle::key(vm)))
+/// Sends a call to this VM, even if its namespace has moved to another.
+pub(crate) async fn send(
+    cache: &Cache,
+    vm: &Handle<VmManager>,
+    call: &Call,
+) -> Result<Reply, Status> {
+    try_send(cache, vm, call).await.map_err(|error| error.into_status(Handle::key(vm)))
 }
 
-async fn try_send(cache: &Cache, vm: &Handle<Vms>, call: &Call) -> Result<Reply, Refusal> {
+async fn try_send(cache: &Cache, vm: &Handle<VmManager>, call: &Call) -> Result<Reply, SendError> {
     let sent = async { Ok(vm.send(Handle::key(vm), call, cache.manager().dialer).await) };
-    while_healthy(cache, vm, pin!(sent)).await.map_err(Refusal::Failed)?
+    while_healthy(cache, vm, pin!(sent)).await.map_err(SendError::Failed)?
 }
 
 /// Sends a call to a namespace's VM, connecting first if need be. Keep the handle while reading the reply.
@@ -276,19 +280,19 @@ pub(crate) async fn send_to(
     cache: &Cache,
     namespace: &Namespace,
     call: &Call,
-) -> Result<(Reply, Handle<Vms>), Status> {
-    let vms = cache.manager();
+) -> Result<(Reply, Handle<VmManager>), Status> {
+    let manager = cache.manager();
     let get = async || cache.get(namespace).await.map_err(|error| unavailable(namespace, error));
     let vm = get().await?;
     match try_send(cache, &vm, call).await {
         Ok(reply) => Ok((reply, vm)),
         // A namespace whose VM was replaced need not wait for the next health check.
-        Err(Refusal::Unreachable(_)) if Box::pin(vms.has_left(namespace, &vm)).await => {
+        Err(SendError::Unreachable(_)) if Box::pin(manager.has_left(namespace, &vm)).await => {
             Handle::invalidate(&vm);
             drop(vm);
             let vm = get().await?;
             Ok((send(cache, &vm, call).await?, vm))
         }
-        Err(refusal) => Err(refusal.into_status(namespace)),
+        Err(error) => Err(error.into_status(namespace)),
     }
 }

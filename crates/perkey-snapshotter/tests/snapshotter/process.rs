@@ -101,8 +101,8 @@ fn huge_file_is_refused() {
     fs::File::create(&huge).unwrap().set_len(1 << 36).unwrap();
     for (config, variable, path, message) in [
         (&huge, "SSL_CERT_FILE", &*huge, "larger than 1 MiB"),
-        (&config, "SSL_CERT_FILE", &huge, "at most 16 MiB"),
-        (&config, "SSL_CERT_DIR", folder.path(), "at most 16 MiB"),
+        (&config, "SSL_CERT_FILE", &huge, "over 16 MiB"),
+        (&config, "SSL_CERT_DIR", folder.path(), "over 16 MiB"),
     ] {
         let output = program().arg("--config").arg(config).env(variable, path).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stderr).contains(message), "{output:?}");
