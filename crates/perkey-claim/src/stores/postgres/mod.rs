@@ -1,6 +1,6 @@
 //! The store on PostgreSQL.
 //!
-//! A key's holders and waiters are rows, which their processes renew and observers remove. Each step is one short
+//! A key's holders and waiters are rows, which their processes renew and observers remove. Each write is one short
 //! transaction. Nothing is kept in a session, so it works through a pooler and never delays `CREATE INDEX
 //! CONCURRENTLY`.
 
@@ -25,14 +25,14 @@ use async_trait::async_trait;
 use tokio_postgres::error::SqlState;
 
 use self::connection::{Connection, Connector};
-use self::rows::Row;
+use self::rows::{Place, Row};
 use self::settings::Settings;
 use super::address::{Url, wrong_address};
 use super::steps::{Report, Steps};
 use crate::protocol::client::WatchRequest;
 use crate::protocol::entry::View;
 use crate::protocol::failure::Failure;
-use crate::protocol::step::{Action, Attempt, Kind, Profile, Reply, Step};
+use crate::protocol::step::{Action, Attempt, KeyStep, Kind, Profile, Reply, Step};
 use crate::values::key::Key;
 use crate::values::records::RecordKind;
 use crate::{Error, Finding};
@@ -79,6 +79,40 @@ impl Postgres {
             result => result,
         };
         result.map(Some).map_err(|error| connection.failure(error))
+    }
+
+    async fn key_step(
+        &self,
+        step: &KeyStep,
+        attempt: Attempt,
+        place: Place<'_>,
+    ) -> Result<Reply, Failure> {
+        let sql = self.settings.schema.key_step(step)?;
+        let write = async || {
+            let rows = self.query(attempt, &sql.write_alone(), true).await?;
+            Ok::<_, Failure>(rows.unwrap_or_default().pop().unwrap_or_default())
+        };
+        // A plain claim on a free key and its release are the common steps, and their verdicts say enough.
+        match &step.action {
+            Action::Join { entry, .. } if !step.records && step.seen.entries.is_empty() => {
+                if let Some(view) = rows::granted(entry, &write().await?) {
+                    return Ok(Reply::Applied(view));
+                }
+                let rows = self.query(attempt, &sql.read_alone(), false).await?;
+                let view = rows::key_view(&step.key, &rows.unwrap_or_default(), place)?;
+                let has_joined = view.entry(&entry.id).is_some();
+                return Ok(if has_joined { Reply::Applied(view) } else { Reply::Conflict(view) });
+            }
+            // Any other verdict has left the entry alone, so the whole step can follow.
+            Action::Leave { .. } if write().await?.text(0_usize) == Some("applied") => {
+                return Ok(Reply::Applied(View::default()));
+            }
+            _ => {}
+        }
+        match self.query(attempt, &sql.whole(), !matches!(step.action, Action::Read(_))).await? {
+            Some(rows) => rows::key_reply(&step.key, &rows, place),
+            None => Ok(Reply::Applied(View::default())),
+        }
     }
 
     /// Whether the schema is there, after it has been made if this `creates` it.
@@ -132,13 +166,7 @@ impl Steps for Postgres {
         let schema = &self.settings.schema;
         let place = |key: &str| format!("the rows of {}", self.place_in("entries", key));
         match step {
-            Step::Key(step) => {
-                let writes = !matches!(step.action, Action::Read(_));
-                match self.query(attempt, &schema.key_step(&step)?, writes).await? {
-                    Some(rows) => rows::key_reply(&step.key, &rows, &place),
-                    None => Ok(Reply::Applied(View::default())),
-                }
-            }
+            Step::Key(step) => self.key_step(&step, attempt, &place).await,
             Step::Renew { entries, .. } => {
                 let rows = self.query(attempt, &schema.renew(&entries), false).await?;
                 Ok(rows::renewed(&entries, &rows.unwrap_or_default()))

@@ -47,7 +47,7 @@ impl From<Column> for usize {
 }
 
 /// A row's values as text. A null, and a column that is not there, are `None`.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Row(pub(super) Vec<Option<String>>);
 
 impl From<SimpleQueryRow> for Row {
@@ -143,11 +143,27 @@ pub(super) fn key_reply(key: &Key, rows: &[Row], place: Place<'_>) -> Result<Rep
     let (verdict, rows): (fn(View) -> Reply, _) = match rows.first().and_then(|it| it.text(0_usize))
     {
         Some("applied") => (Reply::Applied, &rows[1..]),
+        Some(verdict) if verdict.starts_with("granted ") => (Reply::Applied, &rows[1..]),
         Some("conflict") => (Reply::Conflict, &rows[1..]),
         Some("missing") => (Reply::Missing, &rows[1..]),
         _ => (Reply::Applied, rows),
     };
-    view(rows).map(verdict).ok_or_else(|| foreign(place(key.as_str())))
+    key_view(key, rows, place).map(verdict)
+}
+
+pub(super) fn key_view(key: &Key, rows: &[Row], place: Place<'_>) -> Result<View, Failure> {
+    view(rows).ok_or_else(|| foreign(place(key.as_str())))
+}
+
+/// The key that `entry` has joined, if the verdict says that it was free.
+pub(super) fn granted(entry: &Entry, verdict: &Row) -> Option<View> {
+    let (token, now) = verdict.text(0_usize)?.strip_prefix("granted ")?.split_once(' ')?;
+    let (arrival, beat): (u128, u64) = (token.parse().ok()?, now.parse().ok()?);
+    let liveness = Liveness::Renewed { ttl: entry.ttl()?, age: Some(Duration::ZERO) };
+    let mut entry = Entry { arrival, beat, liveness, ..entry.clone() };
+    entry.grant(Some(arrival.into()));
+    let clock = Some(Timestamp::from_microsecond(beat.try_into().ok()?).ok()?);
+    Some(View { entries: vec![entry], clock, ..View::default() })
 }
 
 pub(super) fn renewed(entries: &[Renewal], rows: &[Row]) -> Reply {

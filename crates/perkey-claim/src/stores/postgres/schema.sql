@@ -109,6 +109,7 @@ begin
     select k.key, k.more from keys k where k.before < 4194304 order by k.key limit 500;
 end $$;
 
+-- For a free key the verdict has the token and the time, which are all that a read would add.
 create function @schema@.join_v1(stripe integer, k bytea, channel text, new_id text, new_slots integer,
   new_ttl bigint, is_latest boolean, new_holder bytea, only_if_free boolean) returns text language plpgsql as $$
 declare
@@ -132,6 +133,9 @@ begin
   insert into @schema@.entries (key, id, arrival, slots, token, beat, changed, ttl, latest, holder)
   select k, new_id, tick, new_slots, case when is_free then tick end, now, tick, new_ttl, is_latest, new_holder
   where not exists (select from @schema@.tombstones where id = new_id);
+  if found and is_free then
+    return concat('granted ', tick, ' ', now);
+  end if;
   return case when found then 'applied' else 'conflict' end;
 end $$;
 

@@ -1,6 +1,6 @@
 //! The text that is sent for each step. `schema.sql` has the functions that it calls.
 //!
-//! A step is one simple-query message, and so one transaction and one round trip that any pooler can route. Such a
+//! A write is one simple-query message, and so one transaction and one round trip that any pooler can route. Such a
 //! message has no parameters, so keys and values travel as hex digits.
 
 use std::fmt::Display;
@@ -81,6 +81,28 @@ fn swap(key: &Key, seen: &Records, wanted: &Records) -> Result<String, Failure> 
     Ok(format!("{},{}", records(seen), records(wanted)))
 }
 
+/// The statements of a step on one key.
+pub(super) struct KeyQuery {
+    /// Gives the verdict. Absent if the step only reads.
+    write: Option<String>,
+    /// Gives the rows of `read_v1`.
+    read: String,
+}
+
+impl KeyQuery {
+    pub(super) fn whole(&self) -> String {
+        self.write_alone() + &self.read
+    }
+
+    pub(super) fn write_alone(&self) -> String {
+        format!("{READ}{}", self.write.as_deref().unwrap_or_default())
+    }
+
+    pub(super) fn read_alone(&self) -> String {
+        format!("{READ}{}", self.read)
+    }
+}
+
 impl Schema {
     pub(super) fn new(name: &str) -> Option<Self> {
         let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
@@ -122,8 +144,7 @@ impl Schema {
         format!("perkey_{}_", hex::encode(&digest.chain_update(key.as_str()).finalize()[..12]))
     }
 
-    /// Gives the verdict, unless the step is a read, and then the rows of `read_v1`.
-    pub(super) fn key_step(&self, step: &KeyStep) -> Result<String, Failure> {
+    pub(super) fn key_step(&self, step: &KeyStep) -> Result<KeyQuery, Failure> {
         let KeyStep { key, seen, records: with_records, action } = step;
         let stripe = Sha256::digest(key.as_str())[0] % STRIPES;
         let head = format!("{stripe},{}", bytes(key.as_str().as_bytes()));
@@ -140,7 +161,7 @@ impl Schema {
         let (function, arguments) = match action {
             // Only tickets are asked for a sign of life.
             Action::Read(_) | Action::Mark { mark: Mark::Ping | Mark::Pong, .. } => {
-                return Ok(format!("{READ}{read}"));
+                return Ok(KeyQuery { write: None, read });
             }
             Action::Join { entry, only_if_free, .. } => {
                 let Entry { id, mode, latest, .. } = entry;
@@ -177,9 +198,8 @@ impl Schema {
             }
         };
         let channel = self.channel(key);
-        Ok(format!(
-            "{READ}{WRITE}select {self}.{function}_v1({head},'{channel}',{arguments});{read}"
-        ))
+        let write = format!("{WRITE}select {self}.{function}_v1({head},'{channel}',{arguments});");
+        Ok(KeyQuery { write: Some(write), read })
     }
 
     /// Gives the id of each entry that is there, and whether it is revoked.
