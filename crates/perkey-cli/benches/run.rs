@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod turns;
+mod waiting;
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -27,16 +28,16 @@ fn main() {
     ];
     let run = |tool: &[&str]| run(folder.path(), tool);
 
-    println!("| Case | flock | perkey | Ratio | Target |\n|---|---|---|---|---|");
+    println!("| Case | flock | perkey | Ratio |\n|---|--:|--:|--:|");
     let recorded: &[&str] =
         &[&perkey, "run", "--store", "./store", "--record", "r", "--", "/bin/true"];
     let [flock, plain, recorded] = medians(SINGLE_RUNS, [tools[0], tools[1], recorded], run)
         .map(|time| time.as_secs_f64() * 1e3);
     let ratio = plain / flock;
-    println!("| One uncontended run | {flock:.2} ms | {plain:.2} ms | {ratio:.2} | at most 1.3 |");
+    println!("| One uncontended run | {flock:.2} ms | {plain:.2} ms | {ratio:.2} |");
     let (ratio, extra) = (recorded / flock, recorded - plain);
     println!(
-        "| One recorded run | {flock:.2} ms | {recorded:.2} ms, {extra:.2} more than a plain one | {ratio:.2} | |"
+        "| One recorded run | {flock:.2} ms | {recorded:.2} ms, {extra:.2} more than a plain one | {ratio:.2} |"
     );
 
     let contend = |tool: &[&str]| {
@@ -47,16 +48,21 @@ fn main() {
         });
     };
     let rate = |time: Duration| f64::from(CONTENDERS * RUNS_EACH) / time.as_secs_f64();
-    let [flock, perkey] = medians(ROUNDS, tools, contend).map(rate);
-    let ratio = perkey / flock;
-    println!(
-        "| Eight contenders | {flock:.0} runs/s | {perkey:.0} runs/s | {ratio:.2} | at least 0.7 |"
-    );
+    let [flock, plain] = medians(ROUNDS, tools, contend).map(rate);
+    let ratio = plain / flock;
+    println!("| Eight contenders | {flock:.0} runs/s | {plain:.0} runs/s | {ratio:.2} |");
 
     let file = std::fs::File::create(folder.path().join("probe")).unwrap();
     let sync = |()| file.write_all_at(b"x", 0).and_then(|()| file.sync_data()).unwrap();
     let [sync] = medians(SINGLE_RUNS, [()], sync);
     println!("\nOne write and sync on this disk, which perkey pays and flock does not: {sync:.2?}");
+
+    let waiting = waiting::cost(|| {
+        let mut command = Command::new(&perkey);
+        command.env("PERKEY_STORE", folder.path().join("store"));
+        command
+    });
+    println!("A waiting run: {waiting}");
 }
 
 fn run(folder: &Path, tool: &[&str]) {

@@ -11,16 +11,17 @@ pub(crate) fn measure(bench: &Bench) {
     let etcd = Etcd::builder().durable().start();
     let lock = || run(etcd.etcdctl().args(["lock", "k", "/bin/true"]));
     let on_etcd = || run(&mut bench.perkey_run(&etcd.store_address()));
-    compare_commands("etcd", "`etcdctl lock`", [&lock, &on_etcd], ["at least 2.5"; 2]);
+    compare_commands("etcd", "`etcdctl lock`", [&lock, &on_etcd]);
     let store = runtime.block_on(Store::open(etcd.store_address())).unwrap();
     let put = runtime.block_on(put::connect(etcd.address()));
     let bare = || runtime.block_on(put::put(&put));
-    compare_calls("etcd", "one put", [&bare, &|| bench.claim_and_release(&store)], "at most 2.5");
+    compare_calls("etcd", "one put", [&bare, &|| bench.claim_and_release(&store)]);
+    bench.measure_waiting("etcd", &[("PERKEY_STORE", etcd.store_address().as_ref())]);
 
     let api = ApiServer::start_on(Etcd::builder().durable().program("etcd-3.5").start());
     let kubeconfig = api.admin().kubeconfig();
     let on_kubernetes = || run(bench.perkey_run("k8s://default").env("KUBECONFIG", &kubeconfig));
-    compare_commands("Kubernetes", "`etcdctl lock`", [&lock, &on_kubernetes], ["none"; 2]);
+    compare_commands("Kubernetes", "`etcdctl lock`", [&lock, &on_kubernetes]);
     let store = runtime.block_on(Store::builder("k8s://").kubeconfig(&kubeconfig).open()).unwrap();
     let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
     api.post(leases, &json!({"metadata": {"name": "bare"}}));
@@ -30,12 +31,10 @@ pub(crate) fn measure(bench: &Bench) {
             &json!({"spec": {"holderIdentity": fastrand::u64(..).to_string()}}),
         );
     };
-    compare_calls(
-        "Kubernetes",
-        "one Lease write",
-        [&bare, &|| bench.claim_and_release(&store)],
-        "none",
-    );
+    compare_calls("Kubernetes", "one Lease write", [&bare, &|| bench.claim_and_release(&store)]);
+    let variables =
+        [("PERKEY_STORE", "k8s://default".as_ref()), ("KUBECONFIG", kubeconfig.as_ref())];
+    bench.measure_waiting("Kubernetes", &variables);
 }
 
 /// One put over gRPC, through the same stack as the library's calls.

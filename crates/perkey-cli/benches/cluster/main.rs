@@ -9,7 +9,10 @@ mod postgres;
 mod redis;
 #[path = "../turns/mod.rs"]
 mod turns;
+#[path = "../waiting/mod.rs"]
+mod waiting;
 
+use std::ffi::OsStr;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -40,6 +43,16 @@ impl Bench {
         command.args(["run", "-q", "--store", store, "k", "--", "/bin/true"]);
         command
     }
+
+    /// `variables` choose the store.
+    fn measure_waiting(&self, store: &str, variables: &[(&str, &OsStr)]) {
+        let cost = waiting::cost(|| {
+            let mut command = Command::new(&self.perkey);
+            command.envs(variables.iter().copied());
+            command
+        });
+        println!("| {store}: a waiting run | | {cost} | |");
+    }
 }
 
 fn main() {
@@ -51,7 +64,7 @@ fn main() {
             measure(&bench);
         }
     };
-    println!("| Case | Baseline | perkey | Ratio | Target |\n|---|---|---|---|---|");
+    println!("| Case | Baseline | perkey | Ratio |\n|---|---|---|---|");
     measure("etcd", etcd::measure);
     measure("postgres", postgres::measure);
     measure("redis", redis::measure);
@@ -63,13 +76,12 @@ fn run(command: &mut Command) {
     assert!(command.status().unwrap().success(), "{command:?} failed");
 }
 
-/// `tools` are the peer and perkey. `targets` are for one run and for contenders.
-fn compare_commands(store: &str, peer: &str, tools: [&(dyn Fn() + Sync); 2], targets: [&str; 2]) {
-    let [alone, contended] = targets;
+/// `tools` are the peer and perkey.
+fn compare_commands(store: &str, peer: &str, tools: [&(dyn Fn() + Sync); 2]) {
     let [lock, perkey] = medians(SINGLE_RUNS, tools, |tool| tool()).map(milliseconds);
     let ratio = lock / perkey;
     println!(
-        "| {store}: one uncontended run | {peer} {lock:.1} ms | {perkey:.1} ms | {ratio:.2} times as fast | {alone} |"
+        "| {store}: one uncontended run | {peer} {lock:.1} ms | {perkey:.1} ms | {ratio:.2} times as fast |"
     );
     let contend = |tool: &(dyn Fn() + Sync)| {
         std::thread::scope(|threads| {
@@ -82,15 +94,15 @@ fn compare_commands(store: &str, peer: &str, tools: [&(dyn Fn() + Sync); 2], tar
     let [lock, perkey] = medians(ROUNDS, tools, contend).map(rate);
     let ratio = perkey / lock;
     println!(
-        "| {store}: eight contenders | {peer} {lock:.0} runs/s | {perkey:.0} runs/s | {ratio:.2} times the rate | {contended} |"
+        "| {store}: eight contenders | {peer} {lock:.0} runs/s | {perkey:.0} runs/s | {ratio:.2} times the rate |"
     );
 }
 
-fn compare_calls(store: &str, baseline: &str, calls: [&dyn Fn(); 2], target: &str) {
+fn compare_calls(store: &str, baseline: &str, calls: [&dyn Fn(); 2]) {
     let [write, claim] = medians(WARM_CLAIMS, calls, |call| call()).map(milliseconds);
     let ratio = claim / write;
     println!(
-        "| {store}: warm claim and release | {baseline} {write:.2} ms | {claim:.2} ms | {ratio:.2} times the time | {target} |"
+        "| {store}: warm claim and release | {baseline} {write:.2} ms | {claim:.2} ms | {ratio:.2} times the time |"
     );
 }
 

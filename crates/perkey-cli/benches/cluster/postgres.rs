@@ -14,7 +14,7 @@ pub(crate) fn measure(bench: &Bench) {
     let lock = ["-Xq", "-c", "select pg_advisory_lock(42)", "-c", r"\! /bin/true"];
     let psql = || run(Command::new(server.psql_program()).arg(&address).args(lock));
     let perkey = || run(&mut bench.perkey_run(&address));
-    compare_commands("PostgreSQL", "`psql`", [&psql, &perkey], ["at least 2", "none"]);
+    compare_commands("PostgreSQL", "`psql`", [&psql, &perkey]);
 
     let store = bench.runtime.block_on(Store::open(&address)).unwrap();
     let connecting = tokio_postgres::connect(&address, tokio_postgres::NoTls);
@@ -24,5 +24,6 @@ pub(crate) fn measure(bench: &Bench) {
     let update = "update bare set n = n + 1 where id = 1";
     let bare = || bench.runtime.block_on(client.batch_execute(update)).unwrap();
     let claim = || bench.claim_and_release(&store);
-    compare_calls("PostgreSQL", "one update", [&bare, &claim], "at most 2.5");
+    compare_calls("PostgreSQL", "one update", [&bare, &claim]);
+    bench.measure_waiting("PostgreSQL", &[("PERKEY_STORE", address.as_ref())]);
 }

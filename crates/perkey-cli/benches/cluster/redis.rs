@@ -18,7 +18,7 @@ pub(crate) fn measure(bench: &Bench) {
         let (address, port) = (server.store_address(), server.address().port().to_string());
         let lock = || run(Command::new("sh").args(["-c", LOCK, "sh", &port]));
         let perkey = || run(&mut bench.perkey_run(&address));
-        compare_commands(name, "`redis-cli SET NX`", [&lock, &perkey], ["none"; 2]);
+        compare_commands(name, "`redis-cli SET NX`", [&lock, &perkey]);
 
         let store = bench.runtime.block_on(Store::open(&address)).unwrap();
         let client = redis::Client::open(address.as_str()).unwrap();
@@ -27,6 +27,7 @@ pub(crate) fn measure(bench: &Bench) {
         let connection = bench.runtime.block_on(connection).unwrap();
         let set = redis::Cmd::set("bare", "v");
         let bare = || bench.runtime.block_on(set.exec_async(&mut connection.clone())).unwrap();
-        compare_calls(name, "one SET", [&bare, &|| bench.claim_and_release(&store)], "at most 2.5");
+        compare_calls(name, "one SET", [&bare, &|| bench.claim_and_release(&store)]);
+        bench.measure_waiting(name, &[("PERKEY_STORE", address.as_ref())]);
     }
 }
