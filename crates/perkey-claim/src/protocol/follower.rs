@@ -29,7 +29,10 @@ const PINNED_PAUSE: Duration = Duration::from_millis(500);
 /// How much longer than the first waiter the one at `rank` waits before it acts. It grows slowly, so that a long run
 /// of dead waiters is soon passed.
 pub(super) fn stagger(unit: Duration, rank: usize) -> Duration {
-    unit.mul_f64((1.0 + rank as f64).log2())
+    // log2, straight between powers of two. The real one would make every run load libm.
+    let position = rank.saturating_add(1);
+    let whole = position.ilog2();
+    unit.mul_f64(f64::from(whole) + position as f64 / (1_usize << whole) as f64 - 1.0)
 }
 
 /// How a write ended.

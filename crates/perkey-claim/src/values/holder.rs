@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
-use procfs::process::Process;
+use procfs::FromRead;
+use procfs::process::{Process, Stat};
 use serde::{Deserialize, Serialize};
 
 use super::format::UnknownFields;
@@ -229,7 +230,7 @@ impl fmt::Display for Holder {
 /// Cached, since reading `/proc` is slow beside a claim on a warm connection. The cache does not apply after a fork.
 fn start_time() -> Option<u64> {
     static FIRST: OnceLock<(u32, Option<u64>)> = OnceLock::new();
-    let read = || Some(Process::myself().and_then(|me| me.stat()).ok()?.starttime);
+    let read = || Some(Stat::from_file("/proc/self/stat").ok()?.starttime);
     let pid = std::process::id();
     match *FIRST.get_or_init(|| (pid, read())) {
         (first, Some(started)) if first == pid => Some(started),

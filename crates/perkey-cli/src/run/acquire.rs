@@ -29,7 +29,8 @@ pub(super) async fn acquire(store: &Store, job: &Job) -> Result<Held, RunOutcome
         inherited.push(token);
     }
 
-    let answer = waiter.wait(acquire_all(requests), || warn_if_command_cannot_run(job)).await?;
+    let answer =
+        waiter.wait(Box::pin(acquire_all(requests)), || warn_if_command_cannot_run(job)).await?;
     let claims = answer.map_err(|refused| {
         let subject = waiter.subject(&refused.key);
         match refused.error {

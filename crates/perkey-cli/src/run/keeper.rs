@@ -33,7 +33,8 @@ pub(super) fn keep(
     caller: CallerSignals,
 ) -> Result<u8, Failure> {
     let outcome = with_store(store_args, link, caller, async |store, events| {
-        let Held { mut claims, tokens } = unless_cancelled(events, acquire(store, job)).await?;
+        let Held { mut claims, tokens } =
+            unless_cancelled(events, Box::pin(acquire(store, job))).await?;
         let outcome = async {
             let lines: Vec<_> =
                 job.keys().zip(&tokens).map(|(key, token)| format!("{token} {key}")).collect();
@@ -72,7 +73,8 @@ pub(super) fn with_store<T>(
     signals::allow_background_output();
     let signals = caller.open().map_err(Failure::system("open a signalfd"))?;
 
-    perkey_program::block_on(async {
+    // Boxed, since each call that passes it on would copy it to fresh pages of the stack.
+    perkey_program::block_on(Box::pin(async {
         let mut events =
             Events::new(signals, link).map_err(Failure::system("watch for signals"))?;
         let store = unless_cancelled(&mut events, async { Ok(store.open().await?) }).await?;
@@ -80,7 +82,7 @@ pub(super) fn with_store<T>(
         // A place left behind in the queue would hold others up for its TTL, and an etcd lease would stay as long.
         store.flush().await;
         result
-    })?
+    }))?
 }
 
 pub(super) async fn unless_cancelled<T>(

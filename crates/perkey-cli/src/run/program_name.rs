@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn name_tells_jobs_apart_and_shows_no_argument() {
-        // Tests run in the crate's folder, so build.rs stands in for a script.
+        // Tests run in the crate's folder, so perkey.1 stands in for a script.
         for (command, name) in [
             ("/opt/none/backup.sh hunter2", "backup.sh"),
             ("nice -n 19 ionice -c3 timeout 1h /bin/cat hunter2", "cat"),
@@ -162,10 +162,10 @@ mod tests {
             ("sh -c 'cat <<E\n./hunter2\nE'", "sh:cat"),
             ("sh -c 'echo hunter2'", "sh"),
             ("sh -c 'cat \"hunter2'", "sh"),
-            ("sh -e build.rs -c hunter2", "build.rs"),
-            ("python3.12 -u ./build.rs -m hunter2", "build.rs"),
+            ("sh -e perkey.1 -c hunter2", "perkey.1"),
+            ("python3.12 -u ./perkey.1 -m hunter2", "perkey.1"),
             ("python3 -m shop.report hunter2", "python3:shop.report"),
-            ("perl -e hunter2 build.rs", "perl"),
+            ("perl -e hunter2 perkey.1", "perl"),
         ] {
             assert_eq!(of(&shlex::split(command).unwrap()), name, "{command}");
         }
