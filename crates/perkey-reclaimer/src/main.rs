@@ -98,7 +98,7 @@ async fn run(flags: Flags) -> Result<ExitCode> {
         } else {
             // The local Node too: the launch script takes their count for the size of the cluster,
             // of which a majority must agree on the first ring.
-            let addresses = api.nodes().await?.0.into_iter().filter_map(|node| node.ip.address());
+            let addresses = api.nodes().await?.into_iter().filter_map(|node| node.ip.address());
             print(&addresses.map(|address| format!("{address}\n")).collect::<String>())?;
         }
     }

@@ -35,30 +35,30 @@ impl Cluster {
         self.my_uid.is_some().then(|| self.same_uid && self.has(&self.my_node))
     }
 
-    /// Returns the name of a deleted Node.
-    pub(super) fn apply(&mut self, change: Change) -> Option<String> {
+    /// Returns the names of the Nodes that have gone.
+    pub(super) fn apply(&mut self, change: Change) -> Vec<String> {
         match change {
-            Change::Present(Node { name, uid, ip }) => {
-                if name == self.my_node {
-                    self.same_uid = *self.my_uid.get_or_insert_with(|| uid.clone()) == uid;
-                }
-                self.nodes.insert(name, ip);
-                None
+            Change::Listed(nodes) => {
+                let before = std::mem::take(&mut self.nodes);
+                nodes.into_iter().for_each(|node| self.insert(node));
+                before.into_keys().filter(|name| !self.has(name)).collect()
+            }
+            Change::Present(node) => {
+                self.insert(node);
+                Vec::new()
             }
             Change::Deleted(name) => {
                 self.nodes.remove(&name);
-                Some(name)
+                vec![name]
             }
         }
     }
 
-    /// Starts over from a full list, and returns the names of the Nodes that have gone meanwhile.
-    pub(super) fn replace(&mut self, nodes: Vec<Node>) -> Vec<String> {
-        let before = std::mem::take(&mut self.nodes);
-        for node in nodes {
-            self.apply(Change::Present(node));
+    fn insert(&mut self, Node { name, uid, ip }: Node) {
+        if name == self.my_node {
+            self.same_uid = *self.my_uid.get_or_insert_with(|| uid.clone()) == uid;
         }
-        before.into_keys().filter(|name| !self.has(name)).collect()
+        self.nodes.insert(name, ip);
     }
 }
 
@@ -73,9 +73,11 @@ mod tests {
     #[test]
     fn new_list_shows_what_the_watch_missed() {
         let mut cluster = Cluster::new("mine".to_owned());
-        assert!(cluster.replace(vec![node("mine", "1"), node("other", "2")]).is_empty());
+        assert!(
+            cluster.apply(Change::Listed(vec![node("mine", "1"), node("other", "2")])).is_empty()
+        );
         assert_eq!(cluster.my_node_was_never_deleted(), Some(true));
-        assert_eq!(cluster.replace(vec![node("mine", "3")]), ["other"]);
+        assert_eq!(cluster.apply(Change::Listed(vec![node("mine", "3")])), ["other"]);
         assert_eq!(cluster.my_node_was_never_deleted(), Some(false));
     }
 }

@@ -80,36 +80,25 @@ impl Backoff {
 
 impl Daemon {
     async fn follow_nodes(&self) -> Infallible {
-        let mut version = String::new();
+        let mut watch = self.driver.api.watch_nodes();
         let mut backoff = Backoff::new();
         loop {
             let start = Instant::now();
-            if let Err(error) = self.list_and_watch(&mut version).await {
-                warn!("cannot follow the Nodes, and will try again: {error:#}");
-            }
+            let error = loop {
+                let change = watch.next().await;
+                self.listed.notify_one();
+                let deleted = match change {
+                    Ok(change) => self.cluster.borrow_mut().apply(change),
+                    Err(error) => break error,
+                };
+                deleted.into_iter().for_each(|node| self.node_deleted(node));
+            };
+            warn!("cannot follow the Nodes, and will try again: {error:#}");
             if start.elapsed() > HEALTHY_WATCH {
                 backoff = Backoff::new();
             }
             sleep(backoff.next()).await;
         }
-    }
-
-    async fn list_and_watch(&self, version: &mut String) -> Result<()> {
-        if version.is_empty() {
-            let listed = self.driver.api.nodes().await;
-            self.listed.notify_one();
-            let nodes;
-            (nodes, *version) = listed?;
-            debug!("watching {} Nodes", nodes.len());
-            let deleted = self.cluster.borrow_mut().replace(nodes);
-            deleted.into_iter().for_each(|node| self.node_deleted(node));
-        }
-        let apply = |change| {
-            if let Some(node) = self.cluster.borrow_mut().apply(change) {
-                self.node_deleted(node);
-            }
-        };
-        self.driver.api.watch_nodes(version, apply).await
     }
 
     fn node_deleted(&self, node: String) {

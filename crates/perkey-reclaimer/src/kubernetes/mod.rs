@@ -1,13 +1,13 @@
 //! The Kubernetes API, as far as the stock DaemonSet's RBAC allows it.
 
 mod config_map;
+mod node_watch;
 mod nodes;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::{Method, Request, StatusCode, header};
-use http_body_util::Limited;
 use kube::client::Body;
 use perkey_access::kubernetes::{Connection, Source};
 use serde::Deserialize;
@@ -15,7 +15,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tracing::trace;
 
-pub(crate) use self::nodes::{Change, Node, NodeIp, peer_addresses};
+pub(crate) use self::node_watch::Change;
+pub(crate) use self::nodes::{Node, NodeIp, peer_addresses};
 use crate::body;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -99,19 +100,6 @@ impl Api {
     fn describe(&self, call: &Call<'_>) -> String {
         let path = call.path.split('?').next().unwrap_or_default();
         format!("{} {path} at the API server {}", call.method, self.server)
-    }
-
-    /// For kube's own calls, which would read a reply of any size.
-    fn client_with_limit(&self, bytes: usize) -> kube::Client {
-        let client = self.client.clone();
-        let send = move |request| {
-            let client = client.clone();
-            async move {
-                let reply = client.send(request).await;
-                reply.map(|reply| reply.map(|body| Limited::new(body, bytes)))
-            }
-        };
-        kube::Client::new(tower::service_fn(send), self.client.default_namespace())
     }
 
     /// Has no time-out of its own.
