@@ -27,7 +27,17 @@ impl std::fmt::Debug for Proxy {
 impl Proxy {
     /// `source` names the setting, since its value may hold a password.
     pub(crate) fn parse(source: &str, url: &str) -> Result<Self, Error> {
-        let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+        let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
+        // Go ends the login at the last `@`, and the matcher at the first.
+        let url = match rest.rsplit_once('@') {
+            None => format!("{scheme}://{rest}"),
+            Some((login, _)) if login.contains(['/', '?', '#']) => {
+                return Err(Error::new(format!(
+                    "{source} has /, ? or # in its login; write them as %2F, %3F and %23"
+                )));
+            }
+            Some((login, host)) => format!("{scheme}://{}@{host}", login.replace('@', "%40")),
+        };
         let chosen =
             Matcher::builder().all(url).build().intercept(&Uri::from_static("https://any"));
         let chosen = chosen.filter(|it| {
@@ -100,6 +110,15 @@ mod tests {
         assert_eq!(chosen("https://192.0.2.1", &environment).unwrap(), "http://secure.test:1/");
         assert_eq!(chosen("http://192.0.2.1", &environment).unwrap(), "http://plain.test:2/");
         assert_eq!(chosen("https://192.0.2.1", &environment[1..]), None);
+    }
+
+    #[test]
+    fn no_part_of_a_password_is_taken_for_the_host() {
+        let proxy = Proxy::parse("X", "socks5://me@corp:p@ss@proxy.test:1").unwrap();
+        assert_eq!(proxy.url, "socks5://proxy.test:1/");
+        assert_eq!(proxy.login, Some(("me@corp".into(), "p@ss".into())));
+        let error = Proxy::parse("X", "me:12/ss@proxy.test").unwrap_err().to_string();
+        assert!(error.contains("%2F") && !error.contains("12"), "{error}");
     }
 
     #[test]
