@@ -130,7 +130,8 @@ pub(crate) fn parse_timeout(value: &HeaderValue) -> Option<Duration> {
 pub(crate) fn format_timeout(timeout: Duration) -> String {
     const LARGEST: u128 = 99_999_999;
     let units = [(1, 'u'), (1000, 'm'), (1_000_000, 'S'), (3_600_000_000, 'H')];
-    let counts = units.map(|(size, unit)| (timeout.as_micros().div_ceil(size).max(1), unit));
+    let microseconds = timeout.as_nanos().div_ceil(1000);
+    let counts = units.map(|(size, unit)| (microseconds.div_ceil(size).max(1), unit));
     let (count, unit) =
         counts.into_iter().find(|&(count, _)| count <= LARGEST).unwrap_or((LARGEST, 'H'));
     format!("{count}{unit}")
