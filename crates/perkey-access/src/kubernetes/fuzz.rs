@@ -32,7 +32,11 @@ fn any_setting_is_read_or_refused() {
     perkey_fuzz::run([
         Parser::of_text("proxy variables", &variables, proxy_variables),
         Parser::of_text("kubeconfig", &[KUBECONFIG], kubeconfig),
-        Parser::of_text("server", &["HTTPS://me:pw@h:6443/k8s/", "http://[::1]"], server),
+        Parser::of_text(
+            "server",
+            &["HTTPS://me:pw@h:6443/k8s/", "http://[::1]", "https://h/a?b#c"],
+            server,
+        ),
     ]);
 }
 

@@ -43,6 +43,8 @@ pub(super) struct Stream(TokioIo<Box<dyn Io>>);
 impl Transport {
     pub(super) fn new(Settings { cluster, user, .. }: Settings) -> Result<Self, Error> {
         let (scheme, rest) = cluster.server.split_once("://").unwrap_or_default();
+        // kubectl sends neither a query nor a fragment.
+        let rest = rest.split(['?', '#']).next().unwrap_or_default();
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let host = authority.rsplit('@').next().unwrap_or_default();
         let server =
