@@ -29,7 +29,7 @@ pub(super) fn byte(at: i64) -> Bytes {
     at..at + 1
 }
 
-#[expect(unsafe_code, reason = "rustix has no locks of this kind, and nix none for 32-bit glibc")]
+#[expect(unsafe_code, reason = "rustix has no locks of this kind")]
 fn fcntl(file: &File, command: c_int, kind: c_int, bytes: Bytes) -> io::Result<Flock> {
     // A length of zero would mean "to the end".
     debug_assert!(!bytes.is_empty());
