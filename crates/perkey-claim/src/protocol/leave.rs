@@ -109,6 +109,15 @@ impl Leave {
         cx.call(step, pause);
     }
 
+    /// Holders that finish together take turns to write. While they do, the store works and this one's turn will come.
+    fn wait_longer_if_others_leave(&mut self, cx: &Context, view: &View) {
+        let one_left = self.handle.seen.entries.iter().any(|it| view.entry(&it.id).is_none());
+        if one_left && !matches!(self.goal, Goal::Withdraw(_)) {
+            let later = cx.now + self.handle.ttl.max(cx.profile.retry_for);
+            self.answer_by = self.answer_by.max(later.min(self.started + LONGEST_WAIT));
+        }
+    }
+
     /// Answers the caller, after which only the removal is left.
     fn answer(&mut self, cx: &mut Context, result: Result<(), OperationError>) {
         let result = match std::mem::replace(&mut self.goal, Goal::Withdraw(None)) {
@@ -141,6 +150,7 @@ impl Machine for Leave {
     fn handle(&mut self, cx: &mut Context, event: Event) -> Next {
         match event {
             Event::Call(Progress::Replied { reply: Reply::Conflict(view), .. }) => {
+                self.wait_longer_if_others_leave(cx, &view);
                 (self.handle.seen, self.failure) = (Arc::new(view), None);
                 self.conflicts += 1;
             }

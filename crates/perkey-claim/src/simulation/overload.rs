@@ -250,6 +250,21 @@ fn holders_of_slots_do_not_spoil_each_others_renewals() {
 }
 
 #[test]
+fn holders_that_finish_together_all_get_their_turn_to_leave() {
+    on_every_kind(|world| {
+        let holders =
+            [(); 64].map(|()| world.claim(ClaimRequest { mode: Mode::Slots(64), ..request() }));
+        for holder in holders {
+            world.processes[holder.0].link.latency = Duration::from_millis(300);
+            world.release(holder);
+        }
+        world.pass(TTL * 10);
+        let is_released = |it: &Output| matches!(it, Output::Done(Ok(Answer::Released)));
+        assert_eq!(holders.iter().filter_map(|it| world.heard(*it, is_released)).count(), 64);
+    });
+}
+
+#[test]
 fn waiter_that_was_frozen_reads_again_before_it_takes_a_holder_for_dead() {
     on_every_kind(|world| {
         let [first, second, waiter] =
