@@ -167,8 +167,9 @@ impl View {
         self.entries.iter().filter_map(Entry::token).collect()
     }
 
-    pub(crate) fn holders(&self) -> Vec<Holder> {
-        self.entries.iter().filter(|entry| entry.token().is_some()).map(Entry::report).collect()
+    pub(crate) fn holders_except(&self, ids: &[&EntryId]) -> Vec<Holder> {
+        let holding = self.entries.iter().filter(|entry| entry.token().is_some());
+        holding.filter(|entry| !ids.contains(&&entry.id)).map(Entry::report).collect()
     }
 
     /// Whether both its holders and its tickets are at least as new as those of `other`.

@@ -138,7 +138,7 @@ impl Cluster {
     }
 
     fn holders(&mut self) -> Vec<Holder> {
-        self.server.view(&key(), self.now).holders()
+        self.server.view(&key(), self.now).holders_except(&[])
     }
 }
 

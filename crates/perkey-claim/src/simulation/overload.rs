@@ -265,6 +265,27 @@ fn holders_that_finish_together_all_get_their_turn_to_leave() {
 }
 
 #[test]
+fn waiter_is_not_told_that_its_own_lost_grant_holds_the_key() {
+    on_every_kind(|world| {
+        // The link breaks at each point of the request in turn.
+        for cut in 0..40 {
+            let pid = world.add_process(TTL);
+            world.processes[pid].link.latency = BRIEFLY;
+            let cut = LinkFault::Failing(Duration::ZERO, world.now + BRIEFLY * cut / 5);
+            world.impair((pid, 0), cut, TTL * 4 / 3);
+            let request = ClaimRequest { wait: Some(TTL * 10), ..request() };
+            let caller = world.launch_as(pid, Operation::Acquire(Box::new(request)));
+            world.pass(TTL * 5);
+            let names_a_holder = |it: &Output| matches!(it, Output::Waiting(WaitReason::Behind(holders)) if !holders.is_empty());
+            assert_eq!(world.heard(caller, names_a_holder), None);
+            assert!(world.granted(caller).is_some());
+            world.release(caller);
+            world.pass(TTL * 2);
+        }
+    });
+}
+
+#[test]
 fn waiter_that_was_frozen_reads_again_before_it_takes_a_holder_for_dead() {
     on_every_kind(|world| {
         let [first, second, waiter] =

@@ -13,7 +13,7 @@ use super::Moment;
 use super::calls::{Id, Progress};
 use super::claim_state::Validity;
 use super::context::{Context, Event, Machine, Next, Subscription};
-use super::entry::{Entry, Liveness, View};
+use super::entry::{Entry, EntryId, Liveness, View};
 use super::failure::{Failure, FailureKind, OperationError, Outage};
 use super::follower::{Follower, Replied, Verdict};
 use super::hold::Hold;
@@ -21,6 +21,7 @@ use super::leave::{EntryHandle, Goal, Leave};
 use super::messages::{ClaimRequest, Command, Output, WaitReason};
 use super::planted::{Bug, planted};
 use super::step::{Action, Kind, OwnEntry, Renewal, Scope};
+use crate::values::holder::Holder;
 use crate::values::records::Records;
 
 /// An outage is told to the caller once it has lasted this long.
@@ -36,6 +37,8 @@ pub(super) struct Acquire {
     first_records: Option<Records>,
     /// Absent until a write has been sent that may add it.
     own: Option<OwnEntry>,
+    /// Its earlier entries, which stay in the store until their removal gets through.
+    withdrawn: Vec<EntryId>,
     session: Option<Id>,
     /// Whether a `Join` has been applied. On Kubernetes a caller with no right to tickets still has no entry.
     is_queued: bool,
@@ -77,6 +80,7 @@ impl Acquire {
             request,
             first_records: None,
             own: None,
+            withdrawn: Vec::new(),
             session: None,
             is_queued: false,
             writing: None,
@@ -215,6 +219,12 @@ impl Acquire {
         Next::Become(Hold::start(cx, &self.request, handle, holder, validity, self.has_waited))
     }
 
+    /// The holders to name to the caller. A grant whose reply was lost would make it seem to wait for itself.
+    fn other_holders(&self, view: &View) -> Vec<Holder> {
+        let own = self.own.iter().map(|own| &own.id).chain(&self.withdrawn);
+        view.holders_except(&own.collect::<Vec<_>>())
+    }
+
     /// When a lasting claim that is granted now ends.
     fn until(&self, cx: &Context, view: &View) -> Option<jiff::Timestamp> {
         view.clock.unwrap_or(cx.wall).checked_add(self.request.lasts?).ok()
@@ -246,6 +256,8 @@ impl Acquire {
     /// Gives up the entry, and leaves its removal to another machine.
     fn withdraw(&mut self, cx: &mut Context) {
         if let Some(handle) = self.give_up_entry(cx) {
+            self.withdrawn.retain(|id| !self.follower.has_view || handle.seen.entry(id).is_some());
+            self.withdrawn.push(handle.own.id.clone());
             cx.spawn(Leave::withdraw(cx, handle, None));
         }
     }

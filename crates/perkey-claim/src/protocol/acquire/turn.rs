@@ -232,7 +232,7 @@ impl Acquire {
                 .filter(|entry| !is_ticket(entry))
                 .partition(|entry| self.follower.is_alive(entry));
             if silent.is_empty() || !admits(self.request.mode, &alive) {
-                return Some(self.refuse(cx, Error::Busy { holders: view.holders() }));
+                return Some(self.refuse(cx, Error::Busy { holders: self.other_holders(view) }));
             }
             self.follower.await_signs(cx, &silent);
         } else if !self.is_queued && own.is_none() {
@@ -258,7 +258,7 @@ impl Acquire {
         let ids = || tickets.iter().map(|entry| entry.id.clone());
         let moved = self.stall.take_if(|stall| !stall.passed && !ids().eq(stall.tickets.clone()));
         if self.wait_has_ended && moved.is_some_and(|_| view.entries.iter().any(|it| it.held)) {
-            return Some(self.refuse(cx, Error::Busy { holders: view.holders() }));
+            return Some(self.refuse(cx, Error::Busy { holders: self.other_holders(view) }));
         } else if !self.wait_has_ended && !self.is_queued && own.is_none() {
             self.write(cx, Write::Join);
             return None;
@@ -304,7 +304,7 @@ impl Acquire {
             let failover = view.entries.iter().find(|entry| entry.is_failover());
             cx.report_wait(match failover.and_then(Entry::ttl) {
                 Some(ttl) => WaitReason::Failover(ttl),
-                None => WaitReason::Behind(view.holders()),
+                None => WaitReason::Behind(self.other_holders(view)),
             });
         }
     }
