@@ -131,7 +131,7 @@ fn ctrl_z_keeps_the_claim_and_fg_goes_on() {
     let sandbox = Sandbox::new();
     let (mut terminal, _shell) = Terminal::shell(&sandbox);
     let line = "perkey run k -- sh -c 'echo $$ >command; read -r code; exit $code'\n";
-    suspend(&mut terminal, line, |_| sandbox.await_file("command"));
+    suspend(&mut terminal, line, |_| _ = sandbox.pid("command"));
     wait_until("the stop", || state(sandbox.pid("command")) == Some('T'));
     assert!(sandbox.is_held("k"));
     terminal.press("fg; echo \"[$?]\"\n7\n");
